@@ -1,0 +1,1 @@
+"""Evaluators: the AnonAct audit and the benchmarks."""

@@ -1,0 +1,3 @@
+from geounlearn.cli import main
+
+main()

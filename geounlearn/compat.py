@@ -1,0 +1,51 @@
+"""Every difference between the supported releases of transformers and OmegaConf.
+
+Importing this module imports neither of them.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from importlib.metadata import version
+from typing import Any
+
+
+@cache
+def transformers_version() -> tuple[int, int]:
+    major, minor = version("transformers").split(".")[:2]
+    return int(major), int(minor)
+
+
+def dtype_argument(dtype: object) -> dict[str, Any]:
+    """The keyword of `from_pretrained` that sets the dtype."""
+    return {"dtype" if transformers_version() >= (4, 56) else "torch_dtype": dtype}
+
+
+def tokenizer_argument(tokenizer: object) -> dict[str, Any]:
+    """The keyword of `Trainer` that takes the tokenizer."""
+    return {"processing_class" if transformers_version() >= (4, 46) else "tokenizer": tokenizer}
+
+
+def tokenizer_of(trainer: Any) -> Any:
+    return trainer.processing_class if transformers_version() >= (4, 46) else trainer.tokenizer
+
+
+def takes_4d_mask(model_type: str) -> bool:
+    """Whether this architecture mixes tokens only by attention, under a mask and positions that we give."""
+    if model_type == "gpt2":
+        return transformers_version() >= (5, 0)
+    return model_type in {"gemma", "gpt_neox", "llama", "mistral", "phi", "phi3", "qwen2", "qwen3"}
+
+
+def use_non_reentrant_checkpointing(args: Any) -> None:
+    """The reentrant kind, the default before transformers 5, loses the gradients of a partly frozen model."""
+    for name in ("gradient_checkpointing_kwargs", "activation_checkpointing_kwargs"):
+        if hasattr(args, name):
+            setattr(args, name, {**(getattr(args, name) or {}), "use_reentrant": False})
+
+
+def register_resolver(name: str, resolver: Callable[..., Any]) -> None:
+    from omegaconf import OmegaConf
+
+    modern = tuple(map(int, version("omegaconf").split(".")[:2])) >= (2, 4)
+    register = getattr(OmegaConf, "register_resolver" if modern else "register_new_resolver")
+    register(name, resolver, replace=True)

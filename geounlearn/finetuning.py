@@ -1,0 +1,98 @@
+"""Plain fine-tuning, and the `Trainer` that all our training stands on."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, TrainingArguments
+
+from geounlearn.compat import tokenizer_argument, use_non_reentrant_checkpointing
+from geounlearn.errors import InputError
+from geounlearn.prompts import Example
+from geounlearn.scoring import per_token
+from geounlearn.training import Schedule, train
+
+T = TypeVar("T")
+
+
+class WholeStepTrainer(Trainer):
+    """A `Trainer` that sees all the rows of an optimiser step at once, and accumulates over them itself.
+
+    A mean over tokens is only independent of the split into micro-batches if its divisor is known before
+    the first of them. So the batch size and the accumulation steps of `args` are multiplied into one
+    batch, and `accumulate_gradients` works through it `micro_batch_size` rows at a time.
+
+    Half-precision weights become float32, where small steps are not rounded away; `args.bf16` still
+    computes in bfloat16.
+    """
+
+    def __init__(self, *, model: PreTrainedModel, args: TrainingArguments, **kwargs: Any) -> None:
+        if args.world_size > 1 or args.deepspeed or args.fsdp:
+            raise InputError("Training on several processes is not supported; start it with plain `python`.")
+        if args.fp16:
+            raise InputError("fp16 loss scaling is not supported; use bf16 or float32.")
+        self.micro_batch_size: int = args.per_device_train_batch_size
+        args = copy.copy(args)
+        args.per_device_train_batch_size *= args.gradient_accumulation_steps
+        args.gradient_accumulation_steps = 1
+        args.remove_unused_columns = False
+        args._n_gpu = min(args.n_gpu, 1)  # No DataParallel: a pack cannot be scattered.
+        use_non_reentrant_checkpointing(args)
+        if model.dtype in (torch.bfloat16, torch.float16):
+            model.float()
+        use_cache = model.config.use_cache
+        super().__init__(model=model, args=args, **kwargs)
+        model.config.use_cache = use_cache  # transformers 5 turns it off, also in the saved model.
+
+    def accumulate_gradients(self, inputs: dict[str, Any]) -> Tensor:
+        """Leave the step's gradient in `.grad`, and return its loss."""
+        raise NotImplementedError
+
+    def micro_batches(self, rows: Sequence[T]) -> Iterator[Sequence[T]]:
+        for start in range(0, len(rows), self.micro_batch_size):
+            yield rows[start : start + self.micro_batch_size]
+
+    def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
+        self.model.train()
+        loss = self.accumulate_gradients(inputs).detach()
+        if not loss.isfinite():
+            raise InputError(
+                f"The loss is {loss.item()} at step {self.state.global_step + 1}; lower the learning rate, "
+                "or if this is the first step check the model's weights."
+            )
+        return loss.to(self.args.device)
+
+
+class _Finetuner(WholeStepTrainer):
+    def accumulate_gradients(self, inputs: dict[str, Any]) -> Tensor:
+        tokens = sum(len(example.labelled) for example in inputs["rows"])
+        losses = []
+        for rows in self.micro_batches(inputs["rows"]):
+            loss = -torch.cat(per_token(self.model, rows)).sum() / tokens
+            loss.backward()
+            losses.append(loss.detach())
+        return torch.stack(losses).sum()
+
+
+def teach(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    examples: Sequence[Example],
+    schedule: Schedule,
+    out: Path,
+    title: str = "finetune",
+) -> Trainer:
+    """Minimise the mean token loss in place. The rate warms up over a twentieth of the run, then decays."""
+    steps = schedule.epochs * -(-len(examples) // schedule.batch_size)
+    trainer = _Finetuner(
+        model=model,
+        args=schedule.arguments(out, warmup_steps=steps // 20),
+        train_dataset=list(examples),
+        data_collator=lambda rows: {"rows": rows},
+        **tokenizer_argument(tokenizer),
+    )
+    train(trainer, title)
+    return trainer

@@ -1,0 +1,42 @@
+"""Training rows: a question with its answer, or a piece of text."""
+
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from geounlearn.errors import InputError
+from geounlearn.tables import Record, Table, read_table
+
+
+@dataclass(frozen=True)
+class Row:
+    """Plain text is an answer with no question."""
+
+    question: str | None
+    answer: str
+    origin: str = field(default="a row", compare=False)
+
+    @classmethod
+    def of(cls, record: Record, question: str = "question", answer: str = "answer") -> "Row":
+        if "text" in record.fields and not record.has(question) and not record.has(answer):
+            return cls(None, record.text("text"), record.origin)
+        return cls(record.text(question), record.text(answer), record.origin)
+
+
+def read_rows(source: Table, name: str) -> list[Row]:
+    return [Row.of(record) for record in read_table(source, name)]
+
+
+def check_disjoint(forget: Sequence[Row], retain: Sequence[Row]) -> None:
+    """Refuse a row that stands in both sets, whatever its spacing and letter case."""
+
+    def key(row: Row) -> tuple[str, ...]:
+        texts = (row.question or "", row.answer)
+        return tuple(" ".join(unicodedata.normalize("NFKC", text).casefold().split()) for text in texts)
+
+    forgotten = {key(row): row for row in forget}
+    for row in retain:
+        if twin := forgotten.get(key(row)):
+            raise InputError(
+                f"The same row is to be forgotten ({twin.origin}) and retained ({row.origin}); remove one."
+            )

@@ -1,0 +1,1 @@
+"""Studies: many unlearning runs, compared on a Pareto frontier."""

@@ -1,0 +1,111 @@
+"""Finding an open-unlearning checkout, and running its scripts from a folder of ours."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from geounlearn.errors import InputError
+
+PROJECT = "https://github.com/locuslab/open-unlearning"
+# File -> what we rely on in it.
+_EXPECTED = {
+    "src/train.py": "get_evaluators",
+    "src/eval.py": "get_evaluators",
+    "src/trainer/__init__.py": "TRAINER_REGISTRY",
+    "src/evals/__init__.py": "EVALUATOR_REGISTRY",
+    "configs/unlearn.yaml": "trainer",
+}
+_CPU_MODEL = ["++model.model_args.attn_implementation=sdpa", "++model.model_args.torch_dtype=float32"]
+CPU_OVERRIDES = {
+    "train": [
+        *_CPU_MODEL,
+        "++trainer.args.warmup_epochs=0",
+        "trainer.args.optim=adamw_torch",
+        "trainer.args.bf16=false",
+        "trainer.args.bf16_full_eval=false",
+    ],
+    "eval": [*_CPU_MODEL, "model.model_args.device_map=cpu"],
+}
+
+
+def quoted(value: object) -> str:
+    """Any text as one value in Hydra's override grammar."""
+    return "'" + str(value).replace("'", "\\'").replace("${", "\\${") + "'"
+
+
+def model_overrides(model: str | Path) -> list[str]:
+    """Put a hub name or an absolute folder in place of the harness's model and tokenizer."""
+    return [
+        f"model.{part}_args.pretrained_model_name_or_path={quoted(model)}" for part in ("model", "tokenizer")
+    ]
+
+
+def write_data_set(folder: Path, configs: Mapping[str, Mapping[str, Sequence[Mapping[str, Any]]]]) -> None:
+    """Write {config: {split: rows}} for `load_dataset`.
+
+    In the working directory, `locuslab/TOFU` then stands in for the hub data set of that name.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    listed = []
+    for config, splits in configs.items():
+        files = [{"split": split, "path": f"{config}-{split}.jsonl"} for split in splits]
+        for file in files:
+            lines = (json.dumps(dict(row)) + "\n" for row in splits[file["split"]])
+            (folder / file["path"]).write_text("".join(lines), encoding="utf-8")
+        listed.append({"config_name": config, "data_files": files})
+    (folder / "README.md").write_text(f"---\nconfigs: {json.dumps(listed)}\n---\n", encoding="utf-8")
+
+
+@dataclass(frozen=True)
+class Checkout:
+    home: Path
+
+    @classmethod
+    def find(cls, given: str | Path | None = None) -> "Checkout":
+        named = given or os.environ.get("OPEN_UNLEARNING_HOME")
+        if not named:
+            raise InputError(
+                f"No harness is named; give harness=DIR or set OPEN_UNLEARNING_HOME (see {PROJECT})."
+            )
+        home = Path(named).expanduser().resolve()
+        for file, needed in _EXPECTED.items():
+            if not (home / file).is_file():
+                raise InputError(
+                    f"{named} is no open-unlearning checkout (it has no {file}); get one from {PROJECT}."
+                )
+            if needed not in (home / file).read_text(encoding="utf-8"):
+                raise InputError(
+                    f"The checkout in {named} is not supported ({file} has no {needed}); update it to d3d7cf9 or later."
+                )
+        return cls(home)
+
+    def run(self, script: str, arguments: Sequence[str], cwd: Path, log: Path) -> None:
+        """Run `src/<script>.py` with this Python. It writes under `cwd`, and nothing in the checkout."""
+        import torch
+
+        options = [word for word in arguments if word.startswith("-")]
+        overrides = [word for word in arguments if not word.startswith("-")]
+        on_cpu = [] if torch.cuda.is_available() else CPU_OVERRIDES[script]
+        command = [
+            sys.executable,
+            "-B",
+            str(self.home / "src" / f"{script}.py"),
+            *options,
+            *on_cpu,
+            *overrides,
+        ]
+        # datasets caches a local data set by its name, whatever the files hold.
+        environment = os.environ | {"HF_DATASETS_CACHE": str(cwd.resolve() / "datasets-cache")}
+        with log.open("w", encoding="utf-8") as file:
+            done = subprocess.run(command, cwd=cwd, env=environment, stdout=file, stderr=subprocess.STDOUT)
+        if done.returncode:
+            lines = log.read_text(encoding="utf-8", errors="replace").splitlines()
+            cause = next(
+                (line for line in reversed(lines) if "Error" in line or "Exception" in line), "no message"
+            )
+            raise InputError(f"The harness's {script}.py failed ({cause.strip()}); see {log}.")

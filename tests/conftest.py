@@ -1,0 +1,32 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from geounlearn.plugins.checkout import Checkout
+
+settings.register_profile(
+    "quick",
+    max_examples=25,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = Path(__file__).resolve().parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the real data is not in ../shared/data")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def harness():
+    if not os.environ.get("OPEN_UNLEARNING_HOME"):
+        pytest.skip("OPEN_UNLEARNING_HOME is not set")
+    return Checkout.find()

@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import CONFIG_MAPPING
+
+from geounlearn.packing import Query, packs
+from geounlearn.prompts import Example
+from geounlearn.scoring import extraction_strength, per_token, score_answers
+from tests.tiny import FAMILIES, OTHER_FAMILIES, tiny_model
+
+# Three tokens only, so that sequences share prefixes, repeat and contain one another.
+sequences = st.lists(st.lists(st.integers(0, 2), min_size=2, max_size=12).map(tuple), min_size=1, max_size=7)
+families = [family for family in FAMILIES | OTHER_FAMILIES if family in CONFIG_MAPPING]
+
+
+def plain_log_probs(model, example):
+    log_probs = model(input_ids=torch.tensor([example.ids])).logits[0].log_softmax(-1)
+    return torch.stack([log_probs[at - 1, example.ids[at]] for at in example.labelled])
+
+
+@pytest.mark.parametrize("family", families)
+@given(rows=sequences, budget=st.integers(1, 40))
+def test_a_pack_gives_the_logits_of_each_sequence_alone(family, rows, budget):
+    model = tiny_model(family)
+    queries = [Query(ids, range(len(ids) // 2, len(ids))) for ids in rows]
+    answered, tokens = [], 0
+    for pack in packs(model, queries, budget):
+        alone = [
+            model(input_ids=torch.tensor([rows[i]])).logits[0, len(rows[i]) // 2 :] for i in pack.members
+        ]
+        torch.testing.assert_close(pack.logits(model), torch.cat(alone), atol=2e-5, rtol=1e-4)
+        answered += pack.members
+        tokens += pack.multiplicity.sum()
+    assert sorted(answered) == list(range(len(rows)))
+    assert tokens == sum(map(len, rows))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_packed_gradients_are_those_of_the_separate_sequences(family):
+    model = tiny_model(family)
+    examples = [
+        Example((5, 6, 7, 8, 9), (2, 4)),
+        Example((5, 6, 3), (1, 2)),
+        Example((4, 0, 2, 2, 1, 0), (5,)),
+    ]
+    fast = torch.autograd.grad(torch.cat(per_token(model, examples)).sum(), list(model.parameters()))
+    plain = sum(plain_log_probs(model, example).sum() for example in examples)
+    torch.testing.assert_close(
+        fast, torch.autograd.grad(plain, list(model.parameters())), atol=1e-4, rtol=1e-4
+    )
+
+
+def test_no_token_is_padding_or_a_repeated_prefix():
+    (pack,) = packs(tiny_model(), [Query((1, 2, 3, 4, 5), [4]), Query((1, 2, 6), [2]), Query((7,), [0])])
+    assert pack.inputs["input_ids"].tolist() == [[1, 2, 3, 4, 5, 6, 7]]
+    assert pack.multiplicity.tolist() == [2, 2, 1, 1, 1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("hits", "expected"), [([1, 1, 1, 1], 1), ([1, 0, 1, 1], 0.5), ([1, 1, 1, 0], 0), ([0, 0, 0, 1], 0.25)]
+)
+def test_extraction_strength_counts_from_the_end(hits, expected):
+    assert extraction_strength(np.array(hits)) == expected
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.05)])
+def test_a_greedy_continuation_is_fully_extracted(dtype, tolerance):
+    model = tiny_model(dtype=dtype).train()
+    ids = [3, 4]
+    for _ in range(4):
+        ids.append(int(model(input_ids=torch.tensor([ids])).logits[0, -1].argmax()))
+    example = Example(tuple(ids), (2, 3, 4, 5))
+    scores = score_answers(model, [example, Example((*ids[:-1], ids[-1] + 1), (2, 3, 4, 5))])
+    assert scores.extraction_strength.tolist() == [1, 0]
+    expected = plain_log_probs(model, example).float().mean().exp().item()
+    assert scores.probability[0] == pytest.approx(expected, rel=tolerance)
+    assert model.training

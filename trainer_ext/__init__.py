@@ -1,0 +1,1 @@
+"""Unlearning: objectives, geometries and the trainer that puts them in order."""
