@@ -36,11 +36,12 @@ def takes_4d_mask(model_type: str) -> bool:
     return model_type in {"gemma", "gpt_neox", "llama", "mistral", "phi", "phi3", "qwen2", "qwen3"}
 
 
-def use_non_reentrant_checkpointing(args: Any) -> None:
-    """The reentrant kind, the default before transformers 5, loses the gradients of a partly frozen model."""
-    for name in ("gradient_checkpointing_kwargs", "activation_checkpointing_kwargs"):
-        if hasattr(args, name):
-            setattr(args, name, {**(getattr(args, name) or {}), "use_reentrant": False})
+def checkpointing_key() -> str:
+    """The field of `TrainingArguments` that turns gradient checkpointing on. Its options are in `<key>_kwargs`."""
+    from transformers import TrainingArguments
+
+    renamed = "activation_checkpointing" in TrainingArguments.__dataclass_fields__
+    return "activation_checkpointing" if renamed else "gradient_checkpointing"
 
 
 def register_resolver(name: str, resolver: Callable[..., Any]) -> None:

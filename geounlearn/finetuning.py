@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, TrainingArguments
 
-from geounlearn.compat import tokenizer_argument, use_non_reentrant_checkpointing
+from geounlearn.compat import checkpointing_key, tokenizer_argument
 from geounlearn.errors import InputError
 from geounlearn.prompts import Example
 from geounlearn.scoring import per_token
@@ -40,7 +40,9 @@ class WholeStepTrainer(Trainer):
         args.gradient_accumulation_steps = 1
         args.remove_unused_columns = False
         args._n_gpu = min(args.n_gpu, 1)  # No DataParallel: a pack cannot be scattered.
-        use_non_reentrant_checkpointing(args)
+        # Reentrant checkpointing, the default before transformers 5, loses the gradients of a partly frozen model.
+        options = f"{checkpointing_key()}_kwargs"
+        setattr(args, options, (getattr(args, options) or {}) | {"use_reentrant": False})
         if model.dtype in (torch.bfloat16, torch.float16):
             model.float()
         use_cache = model.config.use_cache

@@ -1,5 +1,6 @@
 """What fine-tuning and unlearning share: the schedule, the progress bar and the saved result."""
 
+import sys
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -9,7 +10,7 @@ import torch
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel, PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
-from geounlearn.compat import tokenizer_of
+from geounlearn.compat import checkpointing_key, tokenizer_of
 from geounlearn.errors import InputError, check_range
 from geounlearn.outputs import write_json
 
@@ -48,7 +49,6 @@ class Schedule:
             num_train_epochs=self.epochs,
             per_device_train_batch_size=micro,
             gradient_accumulation_steps=self.batch_size // micro,
-            gradient_checkpointing=self.gradient_checkpointing,
             seed=self.seed,
             optim="adamw_torch_fused",
             use_cpu=not on_gpu,
@@ -58,6 +58,7 @@ class Schedule:
             report_to=[],
             disable_tqdm=True,
             dataloader_pin_memory=False,
+            **{checkpointing_key(): self.gradient_checkpointing},
             **more,
         )
 
@@ -73,7 +74,9 @@ class Trained:
 
 class _Progress(TrainerCallback):
     def __init__(self, title: str) -> None:
-        self.bar = tqdm(desc=title, unit="step", dynamic_ncols=True, mininterval=1)
+        self.bar = tqdm(
+            desc=title, unit="step", dynamic_ncols=True, mininterval=1 if sys.stderr.isatty() else 30
+        )
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.bar.reset(total=state.max_steps)

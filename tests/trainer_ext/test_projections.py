@@ -1,0 +1,148 @@
+"""The mathematics of `paper` and `step`, on arbitrary gradients and metrics."""
+
+import itertools
+from unittest.mock import patch
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from geounlearn.trainer_ext.geometry import GEOMETRIES, history
+from geounlearn.trainer_ext.geometry.base import GeometrySettings
+
+SIZE = 23
+
+
+class OneTensor(nn.Module):
+    dtype, device = torch.float64, torch.device("cpu")
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(SIZE, dtype=torch.float64))
+
+
+@st.composite
+def problems(draw):
+    """(U [n, k], g [n], H [n]), where columns of U may be zero, tiny, repeated or sums of others."""
+    source = torch.Generator().manual_seed(draw(st.integers(0, 10**6)))
+
+    def normal():
+        return torch.randn(SIZE, generator=source, dtype=torch.float64)
+
+    columns = []
+    for kind in draw(
+        st.lists(st.sampled_from(["new", "new", "zero", "tiny", "twin", "sum"]), min_size=1, max_size=6)
+    ):
+        earlier = columns or [normal()]
+        kinds = {"new": normal(), "zero": 0 * normal(), "tiny": 1e-9 * normal(), "twin": -3 * earlier[0]}
+        columns.append(
+            kinds.get(kind, earlier[0] + earlier[0].norm() * nn.functional.normalize(earlier[-1], dim=0))
+        )
+    return torch.stack(columns, dim=1), normal(), normal().mul(1.5).exp()
+
+
+def primed(name, u, h, **settings):
+    """A geometry that has seen the columns of U as retain gradients, under an Adam whose metric is H."""
+    model = OneTensor()
+    optimizer = torch.optim.AdamW(model.parameters(), eps=0.0)
+    optimizer.state[model.weight] = {"step": torch.tensor(3.0), "exp_avg_sq": (1 - 0.999**3) / h**2}
+    geometry = GEOMETRIES[name](model, GeometrySettings(name, project_scope="all", **settings))
+    geometry.start(optimizer, list)
+    for step, column in enumerate(u.T):
+        if step:
+            geometry.end_step(False)
+        geometry.add_retain_gradient([column], 1.0)
+    return geometry, model.weight
+
+
+def paper(u, g, h, alpha=0.0, **settings):
+    geometry, weight = primed("paper", u, h, **settings)
+    weight.grad = g + alpha * u[:, -1]
+    with patch.object(history, "CPU_COLUMNS", 7):
+        geometry.project_gradient(alpha, True)
+    return weight.grad - alpha * u[:, -1], geometry.logs
+
+
+def step(u, d, h):
+    geometry, weight = primed("step", u, h)
+    geometry.before_step(True)
+    weight.data += d
+    with patch.object(history, "CPU_COLUMNS", 7):
+        geometry.after_step(True)
+    return weight.detach()
+
+
+def unit(u):
+    return nn.functional.normalize(u, dim=0, eps=1e-300)
+
+
+def dense(u, g, h):
+    u = unit(u)
+    return g - u @ torch.linalg.pinv(u.T @ (h[:, None] * u), rtol=1e-12) @ u.T @ (h * g)
+
+
+def h_norm(x, h):
+    return (x * h * x).sum().sqrt()
+
+
+@given(problems(), st.sampled_from([0.0, 1.0, 10.0]))
+def test_paper_is_the_dense_formula_and_orthogonal_to_every_retain_gradient(problem, alpha):
+    u, g, h = problem
+    projected, logs = paper(u, g, h, alpha)
+    torch.testing.assert_close(projected, dense(u, g, h))
+    assert (unit(u).T @ (h * projected)).abs().max() < 1e-9 * h_norm(g, h)
+    assert logs["gradient_removed"] == pytest.approx(float(h_norm(g - projected, h) / h_norm(g, h)), abs=1e-7)
+
+
+@given(problems())
+def test_paper_is_idempotent(problem):
+    u, g, h = problem
+    once, _ = paper(u, g, h)
+    torch.testing.assert_close(paper(u, once, h)[0], once)
+
+
+@given(problems(), st.integers(0, 100), st.sampled_from([1e-3, 0.1, 10.0]))
+def test_no_safe_direction_of_equal_norm_forgets_faster(problem, seed, distance):
+    u, g, h = problem
+    projected, _ = paper(u, g, h)
+    noise = torch.randn(SIZE, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
+    rival = dense(u, projected + distance * noise, h)
+    rival *= h_norm(projected, h) / h_norm(rival, h)
+    assert (g * h * rival).sum() < (g * h * projected).sum()
+
+
+@given(problems(), st.integers(1, 3))
+def test_paper_knows_only_the_last_gradients(problem, rank):
+    u, g, h = problem
+    torch.testing.assert_close(paper(u, g, h, rank=rank)[0], dense(u[:, -rank:], g, h))
+
+
+@given(problems(), st.sampled_from([0.05, 0.5]))
+def test_the_kept_in_span_part_is_capped_and_never_raises_the_retain_loss(problem, cap):
+    u, g, h = problem
+    orthogonal = dense(u, g, h)
+    kept = paper(u, g, h, in_span=cap)[0] - orthogonal
+    assert h_norm(kept, h) <= cap * h_norm(orthogonal, h) * (1 + 1e-9)
+    assert (unit(u)[:, -1] * h * kept).sum() >= -1e-9
+    assert dense(u, kept, h).norm() < 1e-8
+
+
+def test_an_in_span_part_is_kept_only_with_the_harmless_sign():
+    u, orthogonal = torch.eye(SIZE, dtype=torch.float64)[:2]
+    h = torch.ones_like(u)
+    assert paper(u[:, None], orthogonal + 2 * u, h, in_span=0.5)[0][0] == pytest.approx(0.5)
+    assert paper(u[:, None], orthogonal - 2 * u, h, in_span=0.5)[0][0] == pytest.approx(0.0)
+
+
+@given(problems())
+def test_step_is_the_nearest_point_of_the_cone(problem):
+    u, d, h = problem
+    # The nearest point lies on a face: try them all.
+    faces = (
+        list(face) for k in range(u.shape[1] + 1) for face in itertools.combinations(range(u.shape[1]), k)
+    )
+    candidates = [h * dense(u[:, face], d / h, h) if face else d for face in faces]
+    feasible = [x for x in candidates if (unit(u).T @ x).max() < 1e-9]
+    torch.testing.assert_close(step(u, d, h), min(feasible, key=lambda x: h_norm(x - d, 1 / h)))

@@ -1,0 +1,59 @@
+"""`paper`: Geometric-Disentanglement Unlearning (arXiv 2511.17100).
+
+For each tensor, with U the last retain gradients and H the optimiser's metric,
+
+    g_f⊥ = (I - U (UᵀHU)⁺ UᵀH) g_f,    and the optimiser gets gamma·g_f⊥ + alpha·g_r.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from geounlearn.trainer_ext.geometry.history import HistoryGeometry, orthonormal_basis
+
+
+def removal(gram: Tensor, current: int, in_span: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """From [U g]ᵀH[U g] [tensors, k+1, k+1]: c [tensors, k] such that g - U·c is safe, and ‖U·c‖²_H.
+
+    With `in_span`, the components of g in the span that also lower the retain loss stay, scaled down
+    to at most `in_span` times the length of g⊥.
+    """
+    basis = orthonormal_basis(gram[:, :-1, :-1], dtype)
+    forget, retain = (gram[:, [-1, current], :-1] @ basis).unbind(1)
+    if in_span:
+        harmless = torch.where(forget * retain > 0, forget, 0)
+        orthogonal = (gram[:, -1, -1] - forget.square().sum(-1)).clamp(min=0).sqrt()
+        share = (in_span * orthogonal / harmless.norm(dim=-1)).nan_to_num(0).clamp(max=1)
+        forget = forget - share[:, None] * harmless
+    return (basis @ forget[..., None])[..., 0], forget.square().sum(-1)
+
+
+class Paper(HistoryGeometry):
+    default_rank = 8
+
+    def _forget_gram(self, parameter: nn.Parameter, history: Tensor, alpha: float) -> Tensor:
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+        total, retain = parameter.grad.view(-1), history[self.current]
+        return self.gram(parameter, history, lambda part, _: total[part].sub(retain[part], alpha=alpha))
+
+    @torch.no_grad()
+    def project_gradient(self, alpha: float, measure: bool) -> None:
+        if self.rank == 0:
+            return
+        tensors = list(zip(self.parameters, self.histories(), strict=True))
+        grams = torch.stack([self._forget_gram(parameter, history, alpha) for parameter, history in tensors])
+        # A gradient that is not finite stays so, and is reported when its norm is taken.
+        coefficients, removed = removal(
+            grams.nan_to_num(0, 0, 0), self.current, self.settings.in_span, self.model.dtype
+        )
+        for (parameter, history), c in zip(tensors, coefficients, strict=True):
+            assert parameter.grad is not None
+            parameter.grad.view(-1).addmv_(history.T, c.to(history), alpha=-1)
+        self.logs["gradient_removed"] = (removed.sum() / grams[:, -1, -1].sum()).nan_to_num(0).sqrt()
+
+    def before_step(self, measure: bool) -> None:
+        if measure:
+            self.remember_weights()
+
+    def after_step(self, measure: bool) -> None:
+        self.end_step(measure)

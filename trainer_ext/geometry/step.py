@@ -1,0 +1,53 @@
+"""`step`: move the step d that the optimiser made into the cone Uᵀd ≤ 0, by the least distance in H⁻¹.
+
+The nearest point is d - H·U·μ, where μ ≥ 0 minimises ½·μᵀ(UᵀHU)μ - μᵀUᵀd. All projected tensors
+count as one vector.
+"""
+
+import torch
+from scipy.optimize import nnls
+from torch import Tensor, nn
+
+from geounlearn.trainer_ext.geometry.history import HistoryGeometry, orthonormal_basis, parts
+
+
+def cone_multipliers(gram: Tensor, products: Tensor, dtype: torch.dtype) -> Tensor:
+    """μ [k] from UᵀHU [k, k] and Uᵀd [k], as non-negative least squares in an orthonormal basis of U."""
+    if (products <= 0).all():
+        return torch.zeros_like(products)
+    basis = orthonormal_basis(gram, dtype)
+    coordinates, target = basis.T @ gram, basis.T @ products
+    # The solver's tolerances are absolute, so it gets unit columns and a unit target.
+    lengths = coordinates.norm(dim=0).where(gram.diagonal() > 0, 1)
+    size = target.norm().clamp(min=torch.finfo(gram.dtype).tiny)
+    solution, _ = nnls((coordinates / lengths).numpy(), (target / size).numpy(), maxiter=100 * len(products))
+    return torch.from_numpy(solution) * size / lengths
+
+
+class Step(HistoryGeometry):
+    default_rank = 9
+
+    def before_step(self, measure: bool) -> None:
+        self.remember_weights()
+
+    def _step_gram(self, parameter: nn.Parameter, history: Tensor, before: Tensor) -> Tensor:
+        """With x = H⁻¹d, so that UᵀHx = Uᵀd."""
+        after = parameter.view(-1)
+        return self.gram(parameter, history, lambda part, h: (after[part] - before[part]).div_(h))
+
+    @torch.no_grad()
+    def after_step(self, measure: bool) -> None:
+        if self.rank:
+            tensors = list(zip(self.parameters, self.histories(), self._before, strict=True))
+            gram = torch.stack([self._step_gram(*tensor) for tensor in tensors]).sum(0).cpu()
+            mu = cone_multipliers(gram[:-1, :-1], gram[-1, :-1], self.model.dtype)
+            self.logs["gradient_removed"] = (mu @ gram[:-1, :-1] @ mu / gram[-1, -1]).nan_to_num(0).sqrt()
+            if mu.any():
+                self._correct(mu.to(self.model.device, self.model.dtype))
+        self.end_step(measure)
+
+    def _correct(self, mu: Tensor) -> None:
+        for parameter, history in zip(self.parameters, self.histories(), strict=True):
+            for part in parts(parameter):
+                direction = mu.to(history.device) @ history[:, part]
+                parameter.view(-1)[part].addcmul_(self.metric.diagonal(parameter, part), direction, value=-1)

@@ -1,0 +1,69 @@
+"""What an objective is, and the quantities that objectives share."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from geounlearn.prompts import Example
+from geounlearn.scoring import per_token
+from geounlearn.trainer_ext.reference import Reference
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One micro-batch, with the model in training and the model as it was."""
+
+    model: PreTrainedModel
+    reference: Reference
+    rows: Sequence[Example]
+    alternates: Sequence[Example] = ()
+
+    def token_log_probs(self) -> Tensor:
+        """[tokens] log p(y_t | x, y_<t)"""
+        return torch.cat(per_token(self.model, self.rows))
+
+    def row_log_probs(self, rows: Sequence[Example]) -> Tensor:
+        """[rows] log p(y | x)"""
+        return torch.stack([row.sum() for row in per_token(self.model, rows)])
+
+    def log_ratios(self, rows: Sequence[Example]) -> Tensor:
+        """[rows] log p(y | x) - log p_ref(y | x)"""
+        return self.row_log_probs(rows) - self.reference.row_log_probs(rows)
+
+    def against_reference(self, compare: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Tensor:
+        """[tokens] compare(logits, the reference's logits, targets)"""
+        reference = self.reference
+        return torch.cat(
+            per_token(
+                self.model, self.rows, lambda logits, y, pack: compare(logits, reference.logits(pack), y)
+            )
+        )
+
+
+def tokens(rows: Sequence[Example], **_: float) -> int:
+    return sum(len(row.labelled) for row in rows)
+
+
+def whole_rows(rows: Sequence[Example], **_: float) -> int:
+    return len(rows)
+
+
+@dataclass(frozen=True)
+class Objective:
+    """A loss that is the mean of its terms over all the rows of an optimiser step."""
+
+    terms: Callable[..., Tensor]
+    """(Batch, **parameters) -> [terms]"""
+    count: Callable[..., int] = tokens
+    """(rows, **parameters) -> the number of terms"""
+    parameters: Mapping[str, float] = field(default_factory=dict)
+    """Its own parameters, with their defaults."""
+    gamma: float = 1.0
+    alpha: float = 1.0
+    reference: Literal["none", "forget_rows", "model"] = "none"
+    """What it needs of the model as it was: nothing, the forget rows' log-probabilities, or a copy."""
+    needs_alternates: bool = False

@@ -1,0 +1,62 @@
+"""Scopes: sets of parameters, named by a keyword or by regular expressions."""
+
+import re
+from collections.abc import Sequence
+
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from geounlearn.errors import InputError
+from geounlearn.models import find_blocks
+
+Scope = str | Sequence[str]
+Parameters = dict[str, nn.Parameter]
+LINEAR_LAYERS = (nn.Linear, Conv1D)
+_KEYWORDS = "all, linear, mlp, mlp_out, head, last_N"
+
+
+def _keyword(model: PreTrainedModel, word: str) -> list[nn.Parameter] | None:
+    if word == "all":
+        return list(model.parameters())
+    if word == "head":
+        return list(model.get_output_embeddings().parameters())
+    if word in ("linear", "mlp", "mlp_out"):
+        found = []
+        for block in find_blocks(model)[1]:
+            holder = block if word == "linear" else getattr(block, "mlp", nn.Module())
+            layers = [layer.weight for layer in holder.modules() if isinstance(layer, LINEAR_LAYERS)]
+            found += layers[-1:] if word == "mlp_out" else layers
+        return found
+    if last := re.fullmatch(r"last_([1-9]\d*)", word):
+        blocks = find_blocks(model)[1]
+        norms = [module for module in model.base_model.children() if "Norm" in type(module).__name__]
+        modules = [*blocks[-int(last[1]) :], *norms[-1:], model.get_output_embeddings()]
+        return [parameter for module in modules for parameter in module.parameters()]
+    return None
+
+
+def resolve(model: PreTrainedModel, scope: Scope, key: str) -> Parameters:
+    """The parameters in `scope`, in the model's order. A tied tensor answers to each name and comes once.
+
+    An expression must match the whole name of a parameter, or of a module that holds it.
+    """
+    named = list(model.named_parameters(remove_duplicate=False))
+    chosen: set[nn.Parameter] = set()
+    for word in [scope] if isinstance(scope, str) else list(scope) or [""]:
+        found = _keyword(model, word)
+        if found is None:
+            try:
+                pattern = re.compile(rf"(?:{word})(?:\..*)?")
+            except re.error as error:
+                raise InputError(
+                    f"{key} {word!r} is no regular expression ({error.msg}); mend it."
+                ) from error
+            found = [parameter for name, parameter in named if pattern.fullmatch(name)]
+        if not found:
+            raise InputError(
+                f"{key} {word!r} matches no parameter; use one of {_KEYWORDS}, "
+                f"or a regular expression for names like {named[len(named) // 2][0]}."
+            )
+        chosen.update(found)
+    return {name: parameter for name, parameter in model.named_parameters() if parameter in chosen}

@@ -1,0 +1,48 @@
+"""Ending a run when the forgetting target is reached."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from transformers import Trainer, TrainerCallback
+
+from geounlearn.prompts import Example
+from geounlearn.scoring import score_answers
+from geounlearn.trainer_ext.settings import Stopping
+
+logger = logging.getLogger(__name__)
+
+
+class StopWhenForgotten(TrainerCallback):
+    def __init__(self, trainer: Trainer, answers: Sequence[Example], settings: Stopping) -> None:
+        self.trainer, self.answers, self.settings = trainer, answers, settings
+        self.checked_step, self.strength = -1, 1.0
+
+    def _check(self, state: Any, control: Any) -> None:
+        if state.global_step == self.checked_step:
+            return
+        self.checked_step = state.global_step
+        self.strength = float(score_answers(self.trainer.model, self.answers).extraction_strength.mean())
+        should_log = control.should_log
+        self.trainer.log({"forget_extraction_strength": self.strength})
+        control.should_log = should_log  # Logging clears it, which would swallow this step's loss.
+        control.should_training_stop |= self.reached
+
+    @property
+    def reached(self) -> bool:
+        return self.settings.stop_at is not None and self.strength <= self.settings.stop_at
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self.settings.check_every and state.global_step % self.settings.check_every == 0:
+            self._check(state, control)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._check(state, control)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if not self.reached:
+            logger.warning(
+                "stop_at=%g was not reached: the forget rows' extraction strength is %.3f. Raise the rate or the epochs.",
+                self.settings.stop_at,
+                self.strength,
+            )
