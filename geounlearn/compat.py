@@ -50,3 +50,15 @@ def register_resolver(name: str, resolver: Callable[..., Any]) -> None:
     modern = tuple(map(int, version("omegaconf").split(".")[:2])) >= (2, 4)
     register = getattr(OmegaConf, "register_resolver" if modern else "register_new_resolver")
     register(name, resolver, replace=True)
+
+
+def cache_argument(model: Any, key_values: object) -> dict[str, Any]:
+    """The keyword of a model's `forward` that takes the key-value cache."""
+    return {"cache" if _takes_cache(type(model)) else "past_key_values": key_values}
+
+
+@cache
+def _takes_cache(model_class: Any) -> bool:
+    from inspect import signature
+
+    return "cache" in signature(model_class.forward).parameters
