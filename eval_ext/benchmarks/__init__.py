@@ -1,0 +1,1 @@
+"""TOFU, MUSE and WMDP. `catalog` names the metrics without importing torch; `suite` computes them."""

@@ -1,0 +1,96 @@
+"""`eval=tofu_fast` and `eval=muse_fast`: our metrics behind the harness's evaluator interface."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from omegaconf import DictConfig
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from geounlearn.errors import InputError
+from geounlearn.eval_ext.benchmarks.baselines import read_results
+from geounlearn.eval_ext.benchmarks.catalog import BENCHMARKS
+from geounlearn.eval_ext.benchmarks.data import read_splits
+from geounlearn.eval_ext.benchmarks.processes import Processes
+from geounlearn.eval_ext.benchmarks.store import describe, score_into
+from geounlearn.eval_ext.benchmarks.suite import Suite
+from geounlearn.plugins.templates import template_from_args
+
+logger = logging.getLogger(__name__)
+
+
+class _FastEvaluator:
+    """The data and the reference are read here, so that a mistake in them shows before training."""
+
+    benchmark: str
+    split_key: str
+
+    def __init__(self, eval_cfg: DictConfig, **given: Any) -> None:
+        self.config = eval_cfg
+        chosen = BENCHMARKS[self.benchmark]
+        if isinstance(eval_cfg.metrics, Mapping):
+            raise InputError(f"eval.{self.benchmark}.metrics takes names, not configs; give a [list] or all.")
+        self.names = chosen.select(eval_cfg.metrics)
+        paths = {"reference": eval_cfg.retain_logs_path, "original": eval_cfg.get("original_logs_path")}
+        self.reference, self.original = (
+            read_results(path, chosen.name, kind) if path else None for kind, path in paths.items()
+        )
+        self.splits = read_splits(
+            self.benchmark,
+            chosen.roles(self.names),
+            eval_cfg.data,
+            eval_cfg[self.split_key],
+            eval_cfg.get("holdout_split"),
+        )
+        # train.py gives the tokenizer now, and evaluates in one process only. eval.py gives it later.
+        self.in_training = "tokenizer" in given
+        self._last: Suite | None = None
+        if self.in_training:
+            self._suite(given["tokenizer"], given["template_args"])
+
+    def _suite(self, tokenizer: PreTrainedTokenizerBase, template_args: Mapping[str, Any]) -> Suite:
+        template = template_from_args(tokenizer, template_args)
+        if self._last is None or self._last.template != template:
+            self._last = Suite(
+                self.benchmark,
+                self.splits,
+                template,
+                self.names,
+                question_key=self.config.get("question_key", "question"),
+                classifier=self.config.classifier,
+                cache_gb=self.config.cache_gb,
+                processes=None if self.in_training else Processes.launched(),
+                progress=True,
+            )
+            self._last.check_baseline("reference", self.reference)
+            self._last.check_baseline("original", self.original)
+        return self._last
+
+    def evaluate(
+        self,
+        model: PreTrainedModel,
+        output_dir: str | None = None,
+        overwrite: bool | None = None,
+        **given: Any,
+    ) -> dict[str, float]:
+        """Write the files, and return the metrics that are not null, for the trainer's log."""
+        suite = self._suite(given["tokenizer"], given["template_args"])
+        if suite.processes.count > 1 and model.device.type == "cuda":
+            model.to(torch.cuda.current_device())  # eval.py loads every copy on the first GPU.
+        folder = Path(output_dir or self.config.output_dir)
+        folder.mkdir(parents=True, exist_ok=True)
+        overwrite = self.config.overwrite if overwrite is None else overwrite
+        results = score_into(folder, suite, model, self.reference, self.original, overwrite)
+        if suite.processes.rank == 0:
+            logger.info("%s results, saved in %s\n%s", suite.benchmark.name, folder, describe(suite, results))
+        return {name: value for name, value in suite.summary(results).items() if value is not None}
+
+
+class FastTOFUEvaluator(_FastEvaluator):
+    benchmark, split_key = "tofu", "forget_split"
+
+
+class FastMUSEEvaluator(_FastEvaluator):
+    benchmark, split_key = "muse", "data_split"
