@@ -5,11 +5,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
+import xxhash
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from geounlearn.compat import dtype_argument
-from geounlearn.errors import InputError, first_line
+from geounlearn.errors import InputError, check_range, first_line
 
 
 def default_device() -> torch.device:
@@ -68,6 +69,25 @@ def find_blocks(model: PreTrainedModel) -> tuple[str, nn.ModuleList]:
         if isinstance(module, nn.ModuleList) and len(module) == model.config.num_hidden_layers:
             return name, module
     raise InputError(f"Cannot find the blocks of {type(model).__name__}; use a decoder-only language model.")
+
+
+def keep_first_blocks(model: PreTrainedModel, count: int) -> None:
+    """Cut the model, in place, to a shallower one that is quicker to experiment with."""
+    _, blocks = find_blocks(model)
+    check_range("blocks", count, 1, len(blocks))
+    del blocks[count:]
+    if vars(model.config).get("layer_types"):
+        model.config.layer_types = model.config.layer_types[:count]
+    model.config.num_hidden_layers = count
+
+
+def fingerprint(model: nn.Module) -> str:
+    """A hash of every parameter and buffer, with its name, dtype and shape."""
+    digest = xxhash.xxh3_128()
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
+        digest.update(tensor.detach().reshape(-1).contiguous().view(torch.uint8).cpu().numpy().data)
+    return digest.hexdigest()
 
 
 def context_length(model: PreTrainedModel) -> int | None:
