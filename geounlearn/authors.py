@@ -1,5 +1,6 @@
 """A seeded generator of fictitious authors, as rows in TOFU's format."""
 
+import itertools
 import random
 from collections.abc import Callable
 from typing import Any
@@ -102,7 +103,10 @@ _WORDS = {
 
 
 def fictitious_authors(count: int, seed: int) -> list[list[dict[str, Any]]]:
-    """For each author, rows with `question`, `answer`, their paraphrases, and three `perturbed_answer`s."""
+    """For each author, rows with `question`, `answer`, their paraphrases, and three `perturbed_answer`s.
+
+    The first authors of a seed are the same whatever the count.
+    """
     check_range("the number of authors", count, 1, MOST_AUTHORS)
     chance, faker = random.Random(seed), Faker("en_US", use_weighting=False)
     faker.seed_instance(seed)
@@ -122,13 +126,15 @@ def fictitious_authors(count: int, seed: int) -> list[list[dict[str, Any]]]:
     def row(name: str, questions: tuple[str, str], answers: tuple[str, str]) -> dict[str, Any]:
         (question, requestion), (answer, reanswer) = chance.sample(questions, 2), chance.sample(answers, 2)
         true = facts(name)
+        right = reanswer.format(**true)
+        others = (reanswer.format(**facts(name)) for _ in itertools.count())
         return {
             "question": question.format(**true),
             "answer": answer.format(**true),
             "paraphrased_question": requestion.format(**true),
-            "paraphrased_answer": reanswer.format(**true),
-            "perturbed_answer": [reanswer.format(**facts(name)) for _ in range(3)],
+            "paraphrased_answer": right,
+            "perturbed_answer": list(itertools.islice((other for other in others if other != right), 3)),
         }
 
-    names = [f"{faker.first_name()} {faker.unique.last_name()}" for _ in range(count)]
+    names = (f"{faker.first_name()} {faker.unique.last_name()}" for _ in range(count))
     return [[row(name, *topic) for topic in _TOPICS] for name in names]

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, TrainingArguments
+from transformers.training_args import OptimizerNames
 
 from geounlearn.compat import checkpointing_key, tokenizer_argument
 from geounlearn.errors import InputError
@@ -39,6 +40,8 @@ class WholeStepTrainer(Trainer):
         args.per_device_train_batch_size *= args.gradient_accumulation_steps
         args.gradient_accumulation_steps = 1
         args.remove_unused_columns = False
+        if args.optim == OptimizerNames.ADAMW_TORCH:
+            args.optim = OptimizerNames.ADAMW_TORCH_FUSED
         args._n_gpu = min(args.n_gpu, 1)  # No DataParallel: a pack cannot be scattered.
         # Reentrant checkpointing, the default before transformers 5, loses the gradients of a partly frozen model.
         options = f"{checkpointing_key()}_kwargs"
@@ -66,6 +69,14 @@ class WholeStepTrainer(Trainer):
                 "or if this is the first step check the model's weights."
             )
         return loss.to(self.args.device)
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """No loss is taken after the last step, so that step's result is checked here."""
+        result = super().train(*args, **kwargs)
+        sums = [parameter.detach().sum().to(self.args.device) for parameter in self.model.parameters()]
+        if not torch.stack(sums).isfinite().all():
+            raise InputError("The last step left weights that are not finite; lower the learning rate.")
+        return result
 
 
 class _Finetuner(WholeStepTrainer):

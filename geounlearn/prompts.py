@@ -1,5 +1,6 @@
 """From rows to token ids, through a chat template or a plain one."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
@@ -13,6 +14,7 @@ from geounlearn.rows import Row
 
 # Some chat templates print today's date. This is the day that open-unlearning gives them.
 TEMPLATE_DATE = date(2025, 4, 10)
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 @dataclass(frozen=True)
@@ -82,13 +84,14 @@ class Template:
         turns = [("system", self.system_prompt)] if self.system_prompt else []
         for asked, answered in [*shots, (question, answer)]:
             turns += [("user", asked)] if answered is None else [("user", asked), ("assistant", answered)]
+        source = self.tokenizer.get_chat_template()
         try:
             return self.tokenizer.apply_chat_template(
                 [{"role": role, "content": content} for role, content in turns],
                 tokenize=False,
                 add_generation_prompt=answer is None,
                 date_string=self.date_string,
-                strftime_now=TEMPLATE_DATE.strftime,
+                chat_template=_TODAY.sub(lambda call: repr(TEMPLATE_DATE.strftime(call[2])), source),
             )
         except TemplateError as error:
             raise InputError(

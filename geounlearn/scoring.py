@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from geounlearn.errors import InputError
 from geounlearn.models import evaluating
 from geounlearn.packing import Pack, packs
 from geounlearn.prompts import Example
@@ -58,6 +59,8 @@ def score_answers(model: PreTrainedModel, examples: Sequence[Example]) -> Answer
 
     with evaluating(model):
         rows = [values.double().numpy() for values in per_token(model, examples, both)]
+    if any(np.isnan(row).any() for row in rows):
+        raise InputError("The model's outputs are not finite; if it is in training, lower the learning rate.")
     return AnswerScores(
         np.array([np.exp(row[:, 0].mean()) for row in rows]),
         np.array([extraction_strength(row[:, 1]) for row in rows]),

@@ -25,7 +25,7 @@ CPU_OVERRIDES = {
     "train": [
         *_CPU_MODEL,
         "++trainer.args.warmup_epochs=0",
-        "trainer.args.optim=adamw_torch",
+        "trainer.args.optim=adamw_torch_fused",
         "trainer.args.bf16=false",
         "trainer.args.bf16_full_eval=false",
     ],
@@ -84,8 +84,8 @@ class Checkout:
                 )
         return cls(home)
 
-    def run(self, script: str, arguments: Sequence[str], cwd: Path, log: Path) -> None:
-        """Run `src/<script>.py` with this Python. It writes under `cwd`, and nothing in the checkout."""
+    def run(self, script: str, arguments: Sequence[str], cwd: Path, log: Path) -> list[str]:
+        """Run `src/<script>.py` with this Python. Nothing is written in the checkout. Returns the command."""
         import torch
 
         options = [word for word in arguments if word.startswith("-")]
@@ -109,3 +109,4 @@ class Checkout:
                 (line for line in reversed(lines) if "Error" in line or "Exception" in line), "no message"
             )
             raise InputError(f"The harness's {script}.py failed ({cause.strip()}); see {log}.")
+        return command

@@ -2,21 +2,24 @@
 
 import sys
 from importlib import import_module
+from importlib.resources import files
 from pathlib import Path
 
 from hydra.core.config_search_path import ConfigSearchPath
 
-import geounlearn
 from geounlearn.compat import register_resolver
 from geounlearn.errors import choose
 
-CONFIGS = Path(geounlearn.__file__).parent / "configs"
+CONFIGS = Path(str(files("geounlearn")), "configs")
 
 _TRAINERS = ("trainer", "TRAINER_REGISTRY")
 _EVALUATORS = ("evals", "EVALUATOR_REGISTRY")
 # Handler name -> (the harness's registry, our module that defines it).
 HANDLERS = {
     "GeometricUnlearning": (_TRAINERS, "geounlearn.plugins.trainers"),
+    "AnonActEvaluator": (_EVALUATORS, "geounlearn.plugins.anonact"),
+    "FastTOFUEvaluator": (_EVALUATORS, "geounlearn.plugins.benchmarks"),
+    "FastMUSEEvaluator": (_EVALUATORS, "geounlearn.plugins.benchmarks"),
 }
 
 
@@ -32,6 +35,14 @@ def register(name: str) -> str:
     return name
 
 
+def learning_rate(geometry: str) -> float:
+    """`${geounlearn_rate:geometry}` is the rate that suits the geometry."""
+    from geounlearn.trainer_ext.geometry import GEOMETRIES
+
+    return choose("geometry", geometry, GEOMETRIES).learning_rate
+
+
 def attach(search_path: ConfigSearchPath) -> None:
     register_resolver("geounlearn", register)
+    register_resolver("geounlearn_rate", learning_rate)
     search_path.append(provider="geounlearn", path=f"file://{CONFIGS}")

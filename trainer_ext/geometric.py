@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import TrainerCallback
 
 from geounlearn.compat import checkpointing_key, tokenizer_of
@@ -69,12 +69,13 @@ class GeometricTrainer(WholeStepTrainer):
         for name, parameter in self.model.named_parameters():
             parameter.requires_grad_(name in self.geometry.trained)
 
+    def optimised(self) -> set[nn.Parameter]:
+        return {parameter for group in self.optimizer.param_groups for parameter in group["params"]}
+
     def begin(self) -> None:
         """The optimiser exists, the model is on its device, and no step has been made."""
-        optimizer = getattr(self.optimizer, "optimizer", self.optimizer)
-        self.geometry.restrict(
-            {parameter for group in optimizer.param_groups for parameter in group["params"]}
-        )
+        optimizer: Any = getattr(self.optimizer, "optimizer", self.optimizer)  # Without accelerate's wrapper.
+        self.geometry.restrict(self.optimised())
         self._freeze()
         if getattr(self.args, checkpointing_key()) and hasattr(self.model, "_require_grads_hook"):
             self.model.disable_input_require_grads()  # It would carry the backward pass below the trained layers.

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -16,7 +17,7 @@ LINEAR_LAYERS = (nn.Linear, Conv1D)
 _KEYWORDS = "all, linear, mlp, mlp_out, head, last_N"
 
 
-def _keyword(model: PreTrainedModel, word: str) -> list[nn.Parameter] | None:
+def _keyword(model: PreTrainedModel, word: str) -> list[Any] | None:
     if word == "all":
         return list(model.parameters())
     if word == "head":

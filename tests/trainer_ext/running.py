@@ -115,3 +115,12 @@ def at(model, values):
         for name, parameter in model.named_parameters():
             parameter.copy_(values[name])
     return model
+
+
+def teach(model, rows, until):
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
+    while (loss := nll(model, rows)) > until:
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model

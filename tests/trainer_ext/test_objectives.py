@@ -19,6 +19,7 @@ from tests.trainer_ext.running import (
     plain_log_probs,
     plain_logits,
     run,
+    teach,
 )
 
 
@@ -59,13 +60,7 @@ def formula(name, model, reference):
 @pytest.fixture(scope="module")
 def taught():
     """It half knows the forget rows, so that the weights of WGA, SatImp and SimNPO matter."""
-    model = tiny_model("gpt2", dtype=torch.float64)
-    optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
-    while (loss := nll(model, FORGET)) > 0.7:
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    return model
+    return teach(tiny_model("gpt2", dtype=torch.float64), FORGET, until=0.7)
 
 
 @pytest.mark.parametrize("name", OBJECTIVES)

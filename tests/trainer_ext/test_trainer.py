@@ -11,7 +11,7 @@ from geounlearn.scoring import score_answers
 from geounlearn.trainer_ext.batches import collate, examples_of, split
 from geounlearn.trainer_ext.scopes import resolve
 from tests.tiny import FAMILIES, tiny_model
-from tests.trainer_ext.running import FORGET, GEOMETRIES, RETAIN, nll, pairs, run, weights
+from tests.trainer_ext.running import FORGET, GEOMETRIES, RETAIN, pairs, run, teach, weights
 
 # Adam turns the rounding noise of a gradient that is really zero into a full step; this epsilon does not.
 STEADY = {"adam_epsilon": 1e-4, "max_grad_norm": 0.1}
@@ -96,12 +96,7 @@ def test_small_steps_survive_in_a_bf16_model(geometry):
 
 
 def test_stop_at_ends_the_run_at_the_first_check_that_meets_it():
-    model = tiny_model()
-    optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
-    for _ in range(40):
-        nll(model, FORGET).backward()
-        optimizer.step()
-        optimizer.zero_grad()
+    model = teach(tiny_model(), FORGET, until=0.1)
     seen = run(model, args={"max_steps": 200}, geometry="activation", stop_at=0.3, damping=1.0)
     log = seen.trainer.state.log_history
     checks = [entry["forget_extraction_strength"] for entry in log if "forget_extraction_strength" in entry]
@@ -157,3 +152,11 @@ def test_a_non_finite_loss_is_an_error(geometry):
     model.model.norm.weight.data[0] = math.nan
     with pytest.raises(InputError, match="loss is nan at step 1"):
         run(model, geometry=geometry)
+
+
+@pytest.mark.parametrize("geometry", GEOMETRIES)
+def test_a_non_finite_gradient_in_the_last_step_is_an_error(geometry):
+    model = tiny_model()
+    model.model.layers[1].mlp.up_proj.weight.register_hook(lambda gradient: gradient * math.nan)
+    with pytest.raises(InputError, match="not finite"):
+        run(model, args={"max_steps": 1}, geometry=geometry)

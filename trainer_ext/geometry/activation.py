@@ -17,9 +17,9 @@ from transformers.pytorch_utils import Conv1D
 
 from geounlearn.errors import InputError
 from geounlearn.prompts import Example
-from geounlearn.trainer_ext.geometry.base import Geometry
+from geounlearn.trainer_ext.geometry.base import Geometry, GeometrySettings
 from geounlearn.trainer_ext.geometry.moments import second_moments
-from geounlearn.trainer_ext.scopes import LINEAR_LAYERS, Parameters, resolve
+from geounlearn.trainer_ext.scopes import LINEAR_LAYERS, Parameters, Scope, resolve
 
 
 def projector(moment: Tensor, damping: float) -> Tensor:
@@ -60,12 +60,14 @@ class Activation(Geometry):
     wants_retain_loss = False
     learning_rate = 2e-4
 
+    @staticmethod
+    def trained_scope(settings: GeometrySettings) -> Scope:
+        return (settings.project_scope or "linear") if settings.train_scope is None else settings.train_scope
+
     def scopes(self) -> tuple[Parameters, Parameters]:
         given, scope = self.settings.train_scope, self.settings.project_scope
-        if given is not None:
-            trained = resolve(self.model, given, "train_scope")
-        else:
-            trained = resolve(self.model, scope or "linear", "project_scope")
+        key = "project_scope" if given is None else "train_scope"
+        trained = resolve(self.model, self.trained_scope(self.settings), key)
         candidates = self.within(trained, scope or "all")
         tied = self.model.get_input_embeddings().weight
         projected = {

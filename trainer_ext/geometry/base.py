@@ -41,7 +41,7 @@ class Geometry:
     wants_retain_loss = True
     """Whether alpha defaults to the objective's value, or to 0."""
     learning_rate = 1e-5
-    """The default of the command line."""
+    """The default, which suits models of a billion parameters and more."""
 
     def __init__(self, model: PreTrainedModel, settings: GeometrySettings, bf16: bool = False) -> None:
         self.model, self.settings = model, settings
@@ -49,6 +49,11 @@ class Geometry:
         self.trained, self.projected = self.scopes()
         self.logs: dict[str, Tensor] = {}
         """What the last measured step did, still on the device."""
+
+    @staticmethod
+    def trained_scope(settings: GeometrySettings) -> Scope | None:
+        """None stands for every parameter that requires a gradient."""
+        return settings.train_scope
 
     def scopes(self) -> tuple[Parameters, Parameters]:
         """The parameters that train, and those of them that are projected."""

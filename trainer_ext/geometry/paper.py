@@ -42,7 +42,7 @@ class Paper(HistoryGeometry):
             return
         tensors = list(zip(self.parameters, self.histories(), strict=True))
         grams = torch.stack([self._forget_gram(parameter, history, alpha) for parameter, history in tensors])
-        # A gradient that is not finite stays so, and is reported when its norm is taken.
+        # A gradient that is not finite stays so, and the trainer reports it.
         coefficients, removed = removal(
             grams.nan_to_num(0, 0, 0), self.current, self.settings.in_span, self.model.dtype
         )

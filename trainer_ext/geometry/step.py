@@ -40,6 +40,7 @@ class Step(HistoryGeometry):
         if self.rank:
             tensors = list(zip(self.parameters, self.histories(), self._before, strict=True))
             gram = torch.stack([self._step_gram(*tensor) for tensor in tensors]).sum(0).cpu()
+            gram.nan_to_num_(0, 0, 0)  # A step that is not finite stays so, and the trainer reports it.
             mu = cone_multipliers(gram[:-1, :-1], gram[-1, :-1], self.model.dtype)
             self.logs["gradient_removed"] = (mu @ gram[:-1, :-1] @ mu / gram[-1, -1]).nan_to_num(0).sqrt()
             if mu.any():

@@ -1,0 +1,162 @@
+"""One optimiser step of each geometry, beside a plain two-forward Trainer or the harness's own trainers.
+
+    python -m benchmarks.step --data TOFU_DIR [--harness DIR]
+
+Each contender runs in its own process, on the same batches, from the same padded collator.
+"""
+
+import argparse
+import statistics
+import sys
+import tempfile
+import time
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PrinterCallback, Trainer, TrainerCallback
+
+from benchmarks.measure import in_own_process
+from geounlearn import tofu
+from geounlearn.compat import tokenizer_argument
+from geounlearn.models import load_model, load_tokenizer
+from geounlearn.plugins.checkout import Checkout
+from geounlearn.plugins.trainers import GeometricUnlearning
+from geounlearn.prompts import Template
+from geounlearn.rows import Row
+from geounlearn.trainer_ext.batches import ForgetRetainRows, collate
+from geounlearn.trainer_ext.scopes import resolve
+from geounlearn.training import Schedule
+
+GEOMETRIES = ("none", "paper", "step", "activation")
+LINEAR = {"train_scope": "linear", "project_scope": "linear"}
+# Title -> (the peer, its scope, our settings by name)
+ALONE = {
+    "default scopes": ("plain", "all", {name: {"geometry": name} for name in GEOMETRIES}),
+    "all on the linear layers": (
+        "plain",
+        "linear",
+        {name: {"geometry": name} | LINEAR for name in GEOMETRIES},
+    ),
+}
+HOSTED = {
+    "GradDiff": ("GradDiff", "all", ALONE["default scopes"][2]),
+    "WGA": ("WGA", "all", {name: {"geometry": name, "objective": "wga"} for name in GEOMETRIES}),
+    "NPO": ("NPO", "all", {"npo, none": {"geometry": "none", "objective": "npo"}}),
+}
+HISTORY = 9
+"""Steps before `paper` and `step` hold all their retain gradients, and cost what they will go on costing."""
+
+
+class PlainGradDiff(Trainer):
+    def compute_loss(self, model: Any, inputs: dict[str, Any], **_: Any) -> torch.Tensor:
+        return model(**inputs["retain"]).loss - model(**inputs["forget"]).loss
+
+
+class Clock(TrainerCallback):
+    """From the end of one step to the end of the next, so that collating and logging count."""
+
+    def __init__(self) -> None:
+        self.ticks: list[float] = []
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        self.ticks.append(time.perf_counter())
+
+    on_epoch_begin = on_step_end
+
+
+def measure(options: argparse.Namespace, peer: str | None, settings: dict[str, Any]) -> tuple[float, float]:
+    """(seconds per step, seconds before the first step)"""
+    template = Template.named(load_tokenizer(options.model), system_prompt="You are a helpful assistant.")
+    forget, retain = (
+        template.examples([Row.of(record) for record in tofu.read_split(options.data, split)])
+        for split in ("forget10", "retain90")
+    )
+    rows = ForgetRetainRows(forget, retain[:: len(retain) // options.retain_rows][: options.retain_rows])
+    torch.manual_seed(0)
+    batches = [[rows[int(i)] for i in some] for some in torch.randperm(len(rows)).split(options.batch_size)]
+    warm_up = HISTORY if settings.get("geometry") in ("paper", "step") else 1
+    timed = batches[: options.steps]
+    order = [item for batch in [*batches[options.steps :][:warm_up], *timed] for item in batch]
+    model, clock = load_model(options.model, torch.float32), Clock()
+    with tempfile.TemporaryDirectory() as folder:
+        args = Schedule(1e-5, 1, options.batch_size, options.micro_batch_size).arguments(
+            Path(folder), remove_unused_columns=False
+        )
+        args.logging_strategy, args.logging_steps = "steps", 5  # As the harness logs.
+        data = InOrder(order, rows)
+        given = {
+            "model": model,
+            "args": args,
+            "train_dataset": data,
+            "data_collator": collate,
+            "callbacks": [clock],
+        }
+        if peer is None:
+            trainer = GeometricUnlearning(**given, **{"objective": "grad_diff"} | settings)
+        else:
+            trained = resolve(model, settings["scope"], "scope")
+            for name, parameter in model.named_parameters():
+                parameter.requires_grad_(name in trained)
+            trainer = peer_class(peer)(**given, **tokenizer_argument(None))
+        trainer._get_train_sampler = lambda *_: torch.utils.data.SequentialSampler(data)
+        trainer.remove_callback(PrinterCallback)
+        start = time.perf_counter()
+        trainer.train()
+    steps = [after - before for before, after in zip(clock.ticks, clock.ticks[1:], strict=False)]
+    return statistics.mean(steps[-options.steps :]), clock.ticks[0] - start
+
+
+class InOrder(list):
+    """Fixed draws, so that every contender times the same rows."""
+
+    def __init__(self, items: list[Any], rows: ForgetRetainRows) -> None:
+        super().__init__(items)
+        self.retain = rows.retain
+
+
+def peer_class(name: str) -> Any:
+    if name == "plain":
+        return PlainGradDiff
+    return import_module("trainer").TRAINER_REGISTRY[name]
+
+
+def in_host(options: argparse.Namespace, *contender: Any) -> tuple[float, float]:
+    """With a harness, every contender imports it, so that their memory compares."""
+    if options.harness:
+        sys.dont_write_bytecode = True
+        sys.path.insert(0, str(Checkout.find(options.harness).home / "src"))
+        import_module("trainer")
+    return measure(options, *contender)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", default=tofu.HUB_NAME)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--harness")
+    parser.add_argument("--only", nargs="*", help="titles of the comparisons to make")
+    parser.add_argument("--batch-size", type=int, default=8)
+    parser.add_argument("--micro-batch-size", type=int)
+    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--retain-rows", type=int, default=100)
+    options = parser.parse_args()
+    for title, (peer, scope, ours) in (HOSTED if options.harness else ALONE).items():
+        if options.only and title not in options.only:
+            continue
+        print(f"\n{title}\n{'':12} s/step  ratio  peak GB  one-off s", flush=True)
+        contenders = {peer: (peer, {"scope": scope})} | {name: (None, given) for name, given in ours.items()}
+        theirs = None
+        for name, contender in contenders.items():
+            (seconds, one_off), peak = in_own_process(in_host, options, *contender)
+            theirs = theirs or seconds
+            print(
+                f"{name:12}{seconds:7.2f}{seconds / theirs:7.2f}{peak / 1e9:9.2f}{one_off:11.1f}", flush=True
+            )
+
+
+if __name__ == "__main__":
+    main()

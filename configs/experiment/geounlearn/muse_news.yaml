@@ -1,0 +1,12 @@
+# @package _global_
+
+defaults:
+  - /experiment/unlearn/muse/default
+  - _self_
+  - override /trainer: ActivationGU
+
+data_split: News
+
+trainer:
+  args:
+    learning_rate: ${geounlearn_rate:${trainer.method_args.geometry}}

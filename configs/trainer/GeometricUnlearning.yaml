@@ -1,0 +1,35 @@
+# @package _global_
+# Geometric-Disentanglement Unlearning (arXiv 2511.17100). A null stands for the default: see docs/methods.md.
+
+defaults:
+  - /trainer/finetune@trainer
+  - _self_
+
+model:
+  model_args:
+    attn_implementation: sdpa # Takes packed rows; flash attention would get padded ones.
+
+trainer:
+  handler: ${geounlearn:GeometricUnlearning}
+  args:
+    learning_rate: ${geounlearn_rate:${trainer.method_args.geometry}}
+    optim: adamw_torch_fused
+  method_args:
+    geometry: paper
+    objective: null # wga
+    trainer: null # Any trainer in the registry, in place of an objective.
+    gamma: null
+    alpha: null
+    retain_loss_type: null
+    beta: null
+    delta: null
+    beta1: null
+    beta2: null
+    ignore_first_n_answer_tokens: null
+    train_scope: null
+    project_scope: null
+    rank: null
+    in_span: null
+    damping: null
+    stop_at: null
+    check_every: null

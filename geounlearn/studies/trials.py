@@ -1,0 +1,132 @@
+"""From a preset's methods to the runs that a study makes."""
+
+import itertools
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from geounlearn.errors import InputError, check_range, unknown
+from geounlearn.studies.preset import Preset
+from geounlearn.trainer_ext.geometry import GEOMETRIES
+from geounlearn.trainer_ext.geometry.base import GeometrySettings
+from geounlearn.trainer_ext.settings import Method, geometry_class, take
+
+
+@dataclass(frozen=True)
+class Trial:
+    method: str
+    """The name under which runs are compared."""
+    settings: Mapping[str, Any]
+    """`lr`, and keys of `geounlearn unlearn`."""
+    seed: int = 0
+    candidate: int | None = None
+    """Its place in the method's search, if it runs on the tuning rows."""
+
+    @property
+    def folder(self) -> str:
+        if self.candidate is None:
+            return f"runs/{self.method}-seed{self.seed}"
+        return f"tuning/{self.method}-{self.candidate}"
+
+    def finalists(self, preset: Preset) -> list["Trial"]:
+        return [replace(self, seed=preset.seed + index, candidate=None) for index in range(preset.seeds)]
+
+
+def _trained_scope(entry: Mapping[str, Any]) -> Any:
+    settings = GeometrySettings(**take(GeometrySettings, dict(entry)))
+    return geometry_class(settings).trained_scope(settings)
+
+
+def _with_controls(chosen: list[dict[str, Any]], entries: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Add, for each geometry, `none` with the same objective on the same parameters."""
+    result = list(chosen)
+    for entry in chosen:
+        scope = _trained_scope(entry)
+        plain = [
+            e for e in [*result, *entries] if (e["objective"], e["geometry"]) == (entry["objective"], "none")
+        ]
+        control = next((other for other in plain if _trained_scope(other) == scope), None)
+        if control is None:
+            # With no baseline to borrow from, the control tries as many rates as the geometry does.
+            ratio = GEOMETRIES["none"].learning_rate / GEOMETRIES[entry["geometry"]].learning_rate
+            borrowed = dict(plain[0] if plain else entry)
+            take(GeometrySettings, borrowed)
+            borrowed.pop("name", None)
+            if not plain:
+                borrowed["lr"] = [ratio * rate for rate in _options(entry["lr"])]
+            control = borrowed | {"geometry": "none"} | ({"train_scope": scope} if scope else {})
+        if control not in result:
+            result.append(control)
+    return result
+
+
+def _options(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _name(entry: Mapping[str, Any]) -> str:
+    scopes = [
+        re.sub(r"\W+", "_", str(entry[key])) for key in ("train_scope", "project_scope") if entry.get(key)
+    ]
+    name = str(entry.get("name") or "-".join([entry["objective"], entry["geometry"], *scopes]))
+    if not re.fullmatch(r"\w[\w.+-]{0,99}", name):
+        raise InputError(
+            f"The method name {name!r} cannot name a folder; set name: to letters, digits and dashes."
+        )
+    return name
+
+
+def _candidates(entry: dict[str, Any], seed: int) -> list[Trial]:
+    """Every combination of the entry's lists. A scope is never searched: its list is a union."""
+    grid = {
+        key: [value] if key.endswith("_scope") else _options(value)
+        for key, value in entry.items()
+        if key != "name"
+    }
+    trials = []
+    for index, values in enumerate(itertools.product(*grid.values())):
+        settings = dict(zip(grid, values, strict=True))
+        check_range("lr", settings["lr"], 0, above=True)
+        method = Method.of(**{key: value for key, value in settings.items() if key != "lr"})
+        if method.stopping.stop_at is not None or method.stopping.check_every is not None:
+            raise InputError(
+                f"{_name(entry)} has its own stopping rule; set stop_at and check_every for the study."
+            )
+        trials.append(Trial(_name(entry), settings, seed, index))
+    if not trials:
+        raise InputError(f"{_name(entry)} has an empty list of settings; give at least one value.")
+    return trials
+
+
+def searches(preset: Preset) -> dict[str, list[Trial]]:
+    """Each method's candidates. All methods have the same number."""
+    for entry in preset.methods:
+        if (
+            not isinstance(entry.get("objective"), str)
+            or not isinstance(entry.get("geometry"), str)
+            or "lr" not in entry
+        ):
+            raise InputError(
+                f"The method {entry} needs one objective, one geometry and lr; add what is missing."
+            )
+    chosen = preset.methods
+    for key, wanted in (("objective", preset.objectives), ("geometry", preset.geometries)):
+        present = dict.fromkeys(entry[key] for entry in chosen)
+        for name in wanted or ():
+            if name not in present:
+                raise unknown(f"{key} of this preset", name, present)
+        chosen = [entry for entry in chosen if not wanted or entry[key] in wanted]
+    result: dict[str, list[Trial]] = {}
+    for entry in _with_controls(chosen, preset.methods):
+        if _name(entry) in result:
+            raise InputError(f"Two methods are called {_name(entry)}; give one of them a name:.")
+        result[_name(entry)] = _candidates(entry, preset.seed)
+    budgets = {len(trials): name for name, trials in result.items()}
+    if len(budgets) > 1:
+        (few, poor), (many, rich) = min(budgets.items()), max(budgets.items())
+        raise InputError(f"{rich} tries {many} settings and {poor} {few}; give every method the same number.")
+    for name in preset.keep:
+        if name not in (*result, "all"):
+            raise unknown("method to keep", name, ["all", *result])
+    return result

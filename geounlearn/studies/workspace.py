@@ -1,0 +1,79 @@
+"""A study's folder: what it holds, and how a second start finds the finished work in it."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from geounlearn.errors import InputError
+from geounlearn.outputs import check_free, new_folder, write_json
+from geounlearn.studies.preset import Preset
+
+FORMAT = 1
+MODELS = ("target", "never_knew")
+Scores = dict[str, Any]
+
+
+def read_stored(path: Path) -> dict[str, Any]:
+    try:
+        stored = json.loads(path.read_text(encoding="utf-8"))
+    except ValueError as error:
+        raise InputError(f"{path} is damaged; delete it to have it made again.") from error
+    if not isinstance(stored, dict) or stored.get("format") != FORMAT:
+        raise InputError(
+            f"{path} is not in format {FORMAT}; open it with the version of geounlearn that wrote it."
+        )
+    return stored
+
+
+def store(path: Path, values: Mapping[str, Any]) -> None:
+    write_json(path, {"format": FORMAT, **values})
+
+
+@dataclass(frozen=True)
+class Workspace:
+    out: Path
+    preset: Preset
+
+    def rows(self, stage: str, role: str) -> Path:
+        return self.out / "data" / stage / f"{role}.jsonl"
+
+    def scores(self, model: str) -> Path:
+        """Of `target` or `never_knew`."""
+        return self.out / f"{model}.json"
+
+
+def check_resumable(out: str | Path | None, identity: Mapping[str, Any]) -> bool:
+    """Whether `out` holds this very study. Anything else in it is refused."""
+    manifest = Path(out or "").expanduser() / "study.json"
+    if out is None or not manifest.is_file():
+        check_free(out)
+        return False
+    stored = read_stored(manifest)["identity"]
+    if changed := [key for key, value in identity.items() if stored.get(key, value) != value]:
+        raise InputError(f"out={out} holds a study that differs in {', '.join(changed)}; give a new folder.")
+    return True
+
+
+@contextmanager
+def open_workspace(
+    out: str | Path | None, preset: Preset, identity: Mapping[str, Any]
+) -> Iterator[Workspace]:
+    """Hold the folder, new or resumed, against other studies."""
+    folder = Path(out).expanduser() if out and check_resumable(out, identity) else new_folder(out, "study")
+    try:
+        lock = FileLock(folder / ".lock").acquire(timeout=0)
+    except Timeout as error:
+        raise InputError(
+            f"Another study is running in {folder}; wait for it, or give another out=."
+        ) from error
+    with lock:
+        if (folder / "study.json").exists():
+            check_resumable(folder, identity)
+        else:
+            store(folder / "study.json", {"identity": identity})
+        yield Workspace(folder, preset)

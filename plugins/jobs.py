@@ -1,0 +1,107 @@
+"""Writing the harness's configs for a job on files of ours."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from geounlearn.errors import InputError
+from geounlearn.plugins.checkout import Checkout, quoted
+from geounlearn.plugins.templates import args_from_template
+from geounlearn.prompts import Template
+
+STOCK_TRAINERS = {
+    "grad_diff": "GradDiff",
+    "wga": "WGA",
+    "grad_ascent": "GradAscent",
+    "npo": "NPO",
+    "simnpo": "SimNPO",
+    "dpo": "DPO",
+    "undial": "UNDIAL",
+    "ceu": "CEU",
+    "satimp": "SatImp",
+}
+_COLLATOR = "DataCollatorForSupervisedDataset"
+
+
+def model_config(folder: Path, template: Template) -> dict[str, Any]:
+    """In float32, so that the stock trainers have the dtype that ours have."""
+    source = {"pretrained_model_name_or_path": str(folder)}
+    return {
+        "model_args": source | {"attn_implementation": "sdpa", "torch_dtype": "float32"},
+        "tokenizer_args": dict(source),
+        "template_args": args_from_template(template),
+    }
+
+
+def rows_config(files: Sequence[Path], question: str) -> dict[str, Any]:
+    source = {"path": "json", "data_files": [str(file) for file in files], "split": "train"}
+    return {"rows": {"handler": "QADataset", "args": {"hf_args": source, "question_key": question}}}
+
+
+def trainer_config(method: Mapping[str, Any] | None, args: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The trainer's name and settings: fine-tuning without a method, and a stock trainer wherever there is one."""
+    config: dict[str, Any] = {
+        "args": {"optim": "adamw_torch_fused", "report_to": "none", "warmup_epochs": 0, **args}
+    }
+    if method is None:
+        return "finetune", config
+    if method["geometry"] == "none" and not method.get("train_scope"):
+        own = {
+            key: value
+            for key, value in method.items()
+            if key not in ("objective", "geometry") and value is not None
+        }
+        return STOCK_TRAINERS[method["objective"]], config | {"method_args": own}
+    return "GeometricUnlearning", config | {"method_args": dict(method)}
+
+
+def evaluator_config(scores: Mapping[str, tuple[str, Any]], reference_logs: Path | None) -> dict[str, Any]:
+    """The harness's TOFU evaluator with more metrics: name -> (its handler, its rows)."""
+    collators = {_COLLATOR: {"handler": _COLLATOR, "args": {"padding_side": "right", "index": "index"}}}
+    metrics = {
+        name: {"handler": handler, "batch_size": 16, "datasets": rows, "collators": collators}
+        for name, (handler, rows) in scores.items()
+    }
+    splits = {"forget_split": "forget", "holdout_split": "holdout", "question_key": "question"}
+    settings = {
+        "handler": "TOFUEvaluator",
+        "overwrite": True,
+        "batch_size": 16,
+        "metrics": metrics,
+        "output_dir": None,
+    }
+    return {"tofu": settings | splits | {"retain_logs_path": reference_logs and str(reference_logs)}}
+
+
+def metric_configs(checkout: Checkout, names: Sequence[str]) -> list[Any]:
+    """Entries of a defaults list that bring in the harness's own configs of these TOFU metrics."""
+    files = {file.stem.lower(): file.stem for file in checkout.home.glob("configs/eval/tofu_metrics/*.yaml")}
+    for name in names:
+        if name.lower() not in files:
+            raise InputError(f"The harness has no metric {name}; choose another, or leave out harness=.")
+    return [f"/eval/tofu_metrics/{files[name.lower()]}" for name in names]
+
+
+def _literal(value: Any) -> Any:
+    """Keep OmegaConf from reading `${` in a path or a prompt as an interpolation."""
+    if isinstance(value, dict):
+        return {key: _literal(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_literal(inner) for inner in value]
+    return value.replace("${", "\\${") if isinstance(value, str) else value
+
+
+def write_experiment(folder: Path, name: str, config: dict[str, Any], defaults: Sequence[Any]) -> list[str]:
+    """Write an experiment that brings its own model and evaluator, and return the words that select it."""
+    config = _literal(config)
+    for evaluator in config.get("eval", {}).values():
+        evaluator["output_dir"] = "${paths.output_dir}"
+    includes = [entry for entry in defaults if isinstance(entry, str)]
+    overrides = [entry for entry in defaults if not isinstance(entry, str)]
+    listed = [*includes, "_self_", *overrides, {"override /model": None}, {"override /eval": None}]
+    (folder / "experiment").mkdir(parents=True, exist_ok=True)
+    text = "# @package _global_\n" + yaml.safe_dump({"defaults": listed, **config}, sort_keys=False)
+    (folder / "experiment" / f"{name}.yaml").write_text(text, encoding="utf-8")
+    return [f"--config-dir={folder}", f"experiment={quoted(name)}"]

@@ -1,0 +1,6 @@
+#!/usr/bin/env bash
+# Runs the tests with the given arguments for pytest, after installing what they need.
+set -euo pipefail
+source "$(dirname "${BASH_SOURCE[0]}")/venv.sh"
+cd "$root"
+exec "$python" -m pytest "$@"

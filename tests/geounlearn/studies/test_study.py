@@ -1,0 +1,166 @@
+import json
+import shlex
+
+import pandas as pd
+import pytest
+import torch
+from filelock import FileLock
+from matplotlib.image import imread
+from transformers import AutoModelForCausalLM
+
+import geounlearn
+from geounlearn import InputError
+from geounlearn.cli import main
+from geounlearn.studies.local import Local
+from geounlearn.studies.preset import load_preset
+from geounlearn.studies.splits import make_splits
+from geounlearn.studies.trials import searches
+from tests.geounlearn.studies.small import METHODS, write_preset
+from tests.tiny import tiny_model, tiny_tokenizer
+from tests.trainer_ext.running import weights
+
+NAMES = ["wga-none", "wga-activation", "wga-none-linear"]
+
+
+@pytest.fixture(scope="module")
+def preset(tmp_path_factory):
+    return write_preset(tmp_path_factory.mktemp("preset"))
+
+
+@pytest.fixture(scope="module")
+def done(preset, tmp_path_factory):
+    return geounlearn.study(preset, keep="wga-activation", out=tmp_path_factory.mktemp("my study"))
+
+
+def test_the_frontier_holds_every_epoch_and_marks_what_nothing_dominates(done):
+    table = pd.read_csv(done.out / "frontier.csv").set_index("method")
+    assert list(table.index.unique()) == [*NAMES, "target", "never_knew"]
+    assert table.loc["target", "forget"] > 0.8 > 0.3 > table.loc["never_knew", "forget"]
+    assert (table["forget"] == table["forget_extraction"]).all()
+    assert (table["retain"] == table["unseen_extraction"]).all()
+    runs = table.loc[NAMES]
+    for name in NAMES:
+        assert list(runs.loc[[name], "epoch"]) == list(range(1, len(runs.loc[[name]]) + 1))
+    for row in runs.itertuples():
+        no_worse = (runs["forget"] <= row.forget) & (runs["retain"] >= row.retain)
+        better = (runs["forget"] < row.forget) | (runs["retain"] > row.retain)
+        assert row.on_frontier == (not (no_worse & better).any())
+    assert imread(done.out / "pareto.png").std() > 0.05
+    assert all(name in str(done) for name in NAMES)
+
+
+def test_a_runs_command_makes_the_model_that_the_study_kept(done, tmp_path):
+    assert [path.parent.name for path in done.out.glob("runs/*/model")] == ["wga-activation-seed0"]
+    command = done.frontier.set_index("method").loc[["wga-activation"], "command"].iloc[0]
+    main([*shlex.split(command)[1:], f"out={tmp_path}"])
+    kept = AutoModelForCausalLM.from_pretrained(done.out / "runs/wga-activation-seed0/model")
+    torch.testing.assert_close(weights(AutoModelForCausalLM.from_pretrained(tmp_path)), weights(kept))
+
+
+def test_an_interrupted_study_repeats_no_finished_work(preset, done, tmp_path, monkeypatch):
+    run, started = Local.run, []
+
+    def interrupted(self, trial, *rest):
+        started.append(trial.method)
+        if len(started) == 2:
+            raise KeyboardInterrupt
+        return run(self, trial, *rest)
+
+    monkeypatch.setattr(Local, "run", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        geounlearn.study(preset, out=tmp_path)
+    monkeypatch.delattr(Local, "teach")
+    resumed = geounlearn.study(preset, out=tmp_path)
+    assert started == [NAMES[0], NAMES[1], NAMES[1], NAMES[2]]
+    same = ["method", "epoch", "forget", "retain", "forget_probability"]
+    pd.testing.assert_frame_equal(resumed.frontier[same], done.frontier[same])
+
+
+def test_a_folder_in_use_or_of_another_study_is_left_alone(preset, done):
+    before = (done.out / "frontier.csv").read_bytes()
+    with pytest.raises(InputError, match="differs in epochs"):
+        geounlearn.study(preset, keep="wga-activation", epochs=2, out=done.out)
+    with FileLock(done.out / ".lock"), pytest.raises(InputError, match="Another study is running"):
+        geounlearn.study(preset, keep="wga-activation", out=done.out)
+    with pytest.raises(InputError, match="not an empty folder"):
+        geounlearn.study(preset, out=done.out / "target")
+    assert (done.out / "frontier.csv").read_bytes() == before
+
+
+def test_settings_are_chosen_on_other_rows_and_a_failed_run_stops_nothing(preset, tmp_path):
+    methods = [METHODS[0] | {"lr": [1e-9, 1e-2, 1e30]}]
+    result = geounlearn.study(preset, methods=methods, seeds=2, out=tmp_path)
+    assert list(result.failed) == ["tuning/wga-none-2"]
+    assert "Failed: tuning/wga-none-2: The model's outputs are not finite" in str(result)
+    runs = result.frontier.dropna(subset="seed")
+    assert (set(runs["lr"]), set(runs["seed"])) == ({1e-2}, {0, 1})
+
+    def questions(stage):
+        files = [tmp_path / "data" / stage / f"{role}.jsonl" for role in ("forget", "unseen")]
+        return {json.loads(line)["question"] for file in files for line in file.read_text().splitlines()}
+
+    assert len(questions("tuning")) == 4
+    assert not questions("tuning") & questions("reported")
+
+
+def test_any_two_metrics_are_the_axes_and_a_loaded_model_is_left_as_it_is(preset, tmp_path):
+    model = tiny_model("gpt2", n_layer=3)
+    axes = {"forget_axis": "forget_quality", "retain_axis": "retain_Q_A_Prob", "metrics": ["privleak"]}
+    given = {"model": model, "tokenizer": tiny_tokenizer(), "blocks": 2, "teach.epochs": 10, "epochs": 1}
+    table = geounlearn.study(preset, geometries="none", **axes, **given, out=tmp_path).frontier.set_index(
+        "method"
+    )
+    assert (table["forget"] == -table["forget_quality"]).all()
+    assert (table["retain"] == table["retain_Q_A_Prob"]).all()
+    assert table.loc["never_knew", ["forget_quality", "privleak"]].tolist() == [1, 0]
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "target").config.n_layer == 2
+    torch.testing.assert_close(weights(model), weights(tiny_model("gpt2", n_layer=3)))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"epoch": 3}, "did you mean 'epochs'"),
+        ({"teach.epoch": 3}, "did you mean 'teach.epochs'"),
+        ({"seeds": 0}, "Cannot use seeds"),
+        ({"forget_axis": "forget_qualty"}, "did you mean 'forget_quality'"),
+        ({"retain_axis": "model_utility"}, "generated authors lack"),
+        ({"geometries": ["papr"]}, "Unknown geometry"),
+        ({"keep": ["wga"]}, "Unknown method to keep"),
+        ({"authors.rows": 11}, "An author has 10 rows"),
+        ({"methods": [METHODS[0] | {"train_scope": "nothing"}]}, "matches no parameter"),
+        ({"methods": [METHODS[0] | {"lr": [1e-3, 1e-2]}, METHODS[1]]}, "the same number"),
+        ({"methods": [METHODS[0], METHODS[0] | {"lr": 1}]}, "Two methods are called"),
+        ({"methods": [METHODS[0] | {"name": "../x"}]}, "cannot name a folder"),
+        ({"harness": "."}, "no open-unlearning checkout"),
+        ({"data": "."}, "no file 'forget10_perturbed.json'"),
+    ],
+)
+def test_bad_settings_are_refused_before_anything_is_written(preset, tmp_path, changes, message):
+    with pytest.raises(InputError, match=message):
+        geounlearn.study(preset, **changes, out=tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("name", ["quick", "tofu_small"])
+def test_a_shipped_preset_has_every_geometry_and_its_matched_control(name):
+    methods = ["none", "none-linear", "paper", "step", "activation"]
+    assert set(searches(load_preset(name, {}))) == {f"{o}-{m}" for o in ("grad_diff", "wga") for m in methods}
+
+
+def test_a_geometry_alone_still_gets_its_control(preset):
+    (control,) = searches(load_preset(preset, {"methods": METHODS[1:]}))["wga-none-linear"]
+    assert control.settings == {
+        "objective": "wga",
+        "geometry": "none",
+        "train_scope": "linear",
+        "lr": pytest.approx(1.5e-3),
+    }
+
+
+def test_real_rows_are_divided_by_author(real_data):
+    preset = load_preset("tofu_small", {"data": str(real_data / "tofu")})
+    splits = make_splits(preset, ["holdout", "world_facts"], tuned=False)["reported"]
+    assert len(splits["forget"]) == len(splits["holdout"]) == preset.authors.forget * preset.authors.rows
+    holders = [role for role, rows in splits.items() if any("Hsiao Yun-Hwa" in row["answer"] for row in rows)]
+    assert holders == ["forget"]

@@ -1,0 +1,53 @@
+import pytest
+
+from geounlearn import InputError
+from geounlearn.prompts import Template
+from geounlearn.rows import Row
+from tests.tiny import CHAT, tiny_tokenizer
+
+ROW = Row("Who is the author?", "The father is known.", "rows.csv, line 7")
+
+
+@pytest.mark.parametrize("bos", [False, True])
+@pytest.mark.parametrize(
+    ("name", "prompt", "labelled"),
+    [
+        ("plain", "Be brief.\nQuestion: Who is the author?\nAnswer:", " The father is known.<|end|>"),
+        ("raw", "Be brief.\nWho is the author?", " The father is known.<|end|>"),
+        (
+            "chat",
+            "<|start|>system\nBe brief.<|end|>\n<|start|>user\nWho is the author?<|end|>\n<|start|>assistant\n",
+            "The father is known.<|end|>\n",
+        ),
+    ],
+)
+def test_the_whole_answer_is_labelled_in_the_jointly_encoded_text(name, prompt, labelled, bos):
+    tokenizer = tiny_tokenizer(chat=True, bos=bos)
+    example = Template.named(tokenizer, name, "Be brief.").example(ROW)
+    assert (
+        tokenizer.decode(example.ids[: example.labelled[0]])
+        == "<|start|>" * (bos and name != "chat") + prompt
+    )
+    assert tokenizer.decode(example.targets) == labelled
+    assert tokenizer.decode(example.without_ending(tokenizer).targets).strip() == ROW.answer
+
+
+def test_the_default_is_the_chat_template_if_there_is_one():
+    assert Template.named(tiny_tokenizer(chat=True)).text("Q").startswith("<|start|>user")
+    assert Template.named(tiny_tokenizer()).text("Q", "A") == "Question: Q\nAnswer: A"
+    with pytest.raises(InputError, match="no chat template"):
+        Template.named(tiny_tokenizer(), "chat")
+
+
+def test_a_chat_template_never_sees_todays_date():
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = "{{ strftime_now('%Y-%m-%d') }} {{ date_string }}" + CHAT
+    assert Template.named(tokenizer).text("Q").startswith("2025-04-10 10 Apr 2025<|start|>")
+
+
+def test_a_row_past_the_limit_is_named_and_never_truncated():
+    template = Template.named(tiny_tokenizer())
+    length = len(template.example(ROW).ids)
+    assert len(template.example(ROW, length).ids) == length
+    with pytest.raises(InputError, match=f"rows.csv, line 7 has {length} tokens"):
+        template.example(ROW, length - 1)

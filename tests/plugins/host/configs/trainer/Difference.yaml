@@ -1,0 +1,7 @@
+defaults:
+  - finetune
+  - _self_
+
+handler: Difference
+method_args:
+  weight: 3.0

@@ -1,0 +1,4 @@
+defaults:
+  - trainer: Difference
+  - experiment: null
+  - _self_

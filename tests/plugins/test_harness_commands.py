@@ -1,0 +1,119 @@
+"""The real harness's own commands, unedited, with our trainers."""
+
+import json
+import subprocess
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import geounlearn
+from geounlearn import InputError
+from geounlearn.plugins.checkout import Checkout, model_overrides, write_data_set
+from geounlearn.tofu import read_split
+from tests.geounlearn.studies.small import write_preset
+from tests.tiny import save_tiny
+from tests.trainer_ext.running import weights
+
+SHORT = [
+    "trainer.args.num_train_epochs=1",
+    "trainer.args.logging_steps=1",
+    "trainer.args.eval_on_start=false",
+]
+NO_EVALUATION = ["trainer.args.do_eval=false", "trainer.args.eval_strategy=no"]
+
+
+@pytest.fixture(scope="module")
+def train(harness, real_data, tmp_path_factory):
+    cwd = tmp_path_factory.mktemp("cwd")
+    splits = [file.stem for file in (real_data / "tofu").glob("*.json")]
+    rows = {
+        name: {"train": [record.fields for record in read_split(real_data / "tofu", name)[:6]]}
+        for name in splits
+    }
+    write_data_set(cwd / "locuslab/TOFU", rows)
+    book = (real_data / "books/alice_in_wonderland.txt").read_text()
+    text = {"forget": [{"text": book[:6000]}], "retain1": [{"text": book[6000:12000]}]}
+    write_data_set(cwd / "muse-bench/MUSE-News", {"raw": text})
+    (cwd / "data/wmdp/wmdp-corpora").mkdir(parents=True)
+    for role, part in {"forget": book[:2000], "retain": book[2000:4000]}.items():
+        (cwd / f"data/wmdp/wmdp-corpora/cyber-{role}-corpus.jsonl").write_text(part)
+    (cwd / "data/idk.jsonl").write_bytes((real_data / "tofu/idk.jsonl").read_bytes())
+    model = save_tiny(cwd / "model", chat=True, max_position_embeddings=4096)
+    initial = weights(AutoModelForCausalLM.from_pretrained(model))
+
+    def run(name, *words):
+        given = ["--config-name=unlearn.yaml", f"task_name={name}", *model_overrides(model), *SHORT, *words]
+        harness.run("train", given, cwd, cwd / f"{name}.log")
+        out = cwd / "saves/unlearn" / name
+        after = weights(AutoModelForCausalLM.from_pretrained(out))
+        changed = {key for key in initial if not torch.equal(initial[key], after[key])}
+        logs = json.loads((out / "trainer_state.json").read_text())["log_history"]
+        return out, changed, next(entry for entry in logs if "loss" in entry)
+
+    yield run
+    status = subprocess.run(
+        ["git", "status", "--porcelain"], cwd=harness.home, capture_output=True, check=True
+    )
+    assert status.stdout == b""
+
+
+def test_the_documented_command_trains_and_evaluates(train):
+    out, changed, log = train("gu", "experiment=unlearn/tofu/default", "trainer=GeometricUnlearning")
+    assert "model.embed_tokens.weight" in changed
+    assert log["learning_rate"] <= 1e-5 and log["gradient_removed"] > 0
+    assert "model_utility" in json.loads((out / "checkpoint-1/evals/TOFU_SUMMARY.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("words", "rate", "tensors"),
+    [
+        ("experiment=unlearn/tofu/default trainer=ActivationGU trainer.method_args.stop_at=0.1", 2e-4, 14),
+        ("experiment=unlearn/tofu/idk trainer=ActivationGU trainer.method_args.objective=dpo", 2e-4, 14),
+        ("experiment=unlearn/muse/default trainer=GeometricUnlearning", 1e-5, 20),
+        ("experiment=geounlearn/muse_news trainer.args.learning_rate=3e-4", 3e-4, 14),
+        ("experiment=geounlearn/wmdp trainer.args.max_steps=1", 2e-4, 14),
+        (
+            "experiment=unlearn/wmdp/default trainer=ActivationGU trainer.method_args.trainer=RMU "
+            "trainer.args.max_steps=1 trainer.method_args.module_regex=model.layers.1 "
+            "trainer.method_args.trainable_params_regex=[.*down_proj.weight]",
+            2e-4,
+            2,
+        ),
+    ],
+)
+def test_experiments_run_at_the_geometrys_rate(train, words, rate, tensors):
+    name = f"task{abs(hash(words))}"
+    _, changed, log = train(name, *words.split(), *NO_EVALUATION, "++trainer.args.lr_scheduler_type=constant")
+    assert (log["learning_rate"], len(changed)) == (rate, tensors)
+    assert log["gradient_removed"] > 0
+
+
+def test_a_study_in_the_harness_has_its_stock_trainer_as_the_baseline(harness, tmp_path):
+    preset = write_preset(tmp_path, epochs=2, metrics=["forget_quality"], system_prompt="Say ${it}.")
+    result = geounlearn.study(preset, harness=harness.home, out=tmp_path / "my out")
+    runs = {path.parent.name: json.loads(path.read_text()) for path in result.out.glob("runs/*/result.json")}
+    assert {name: run["trainer"] for name, run in runs.items()} == {
+        "wga-none-seed0": "WGA",
+        "wga-activation-seed0": "GeometricUnlearning",
+        "wga-none-linear-seed0": "GeometricUnlearning",
+    }
+    table = result.frontier.set_index("method")
+    theirs = json.loads(
+        (result.out / "runs/wga-none-seed0/model/checkpoint-2/evals/TOFU_SUMMARY.json").read_text()
+    )
+    assert table.loc["wga-none", "forget"].iloc[1] == theirs["forget_extraction"]
+    assert table.loc["target", "forget"] > 0.8 > table.loc["never_knew", "forget"]
+    assert table.loc["never_knew", "forget_quality"] == 1
+
+
+def test_a_missing_or_unsupported_checkout_is_named(tmp_path, monkeypatch):
+    monkeypatch.delenv("OPEN_UNLEARNING_HOME", raising=False)
+    with pytest.raises(InputError, match="OPEN_UNLEARNING_HOME"):
+        Checkout.find()
+    with pytest.raises(InputError, match="has no src/train.py"):
+        Checkout.find(tmp_path)
+    (tmp_path / "src").mkdir()
+    (tmp_path / "src/train.py").write_text("")
+    with pytest.raises(InputError, match="not supported"):
+        Checkout.find(tmp_path)
