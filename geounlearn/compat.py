@@ -62,3 +62,8 @@ def _takes_cache(model_class: Any) -> bool:
     from inspect import signature
 
     return "cache" in signature(model_class.forward).parameters
+
+
+def takes_cache_object(model: Any) -> bool:
+    """Before transformers 4.52, GPT-2 takes and returns its keys and values as tuples."""
+    return getattr(model, "_supports_cache_class", True)
