@@ -7,7 +7,14 @@ from pathlib import Path
 import torch
 import xxhash
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PretrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
 from geounlearn.compat import dtype_argument
 from geounlearn.errors import InputError, check_range, first_line
@@ -63,6 +70,14 @@ def load_model(
     return loaded.to(device)
 
 
+def load_config(model: str | Path | PreTrainedModel) -> PretrainedConfig:
+    """A model's shape, without its weights."""
+    if not isinstance(model, str | Path):
+        return model.config
+    with _loading("model", model):
+        return AutoConfig.from_pretrained(str(model), trust_remote_code=False)
+
+
 def find_blocks(model: PreTrainedModel) -> tuple[str, nn.ModuleList]:
     """The name and the list of the decoder blocks."""
     for name, module in model.named_modules():
@@ -90,8 +105,8 @@ def fingerprint(model: nn.Module) -> str:
     return digest.hexdigest()
 
 
-def context_length(model: PreTrainedModel) -> int | None:
-    return getattr(model.config, "max_position_embeddings", None)
+def context_length(model: PreTrainedModel | PretrainedConfig) -> int | None:
+    return getattr(getattr(model, "config", model), "max_position_embeddings", None)
 
 
 @contextmanager
