@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, StoppingCriteriaList
 
 from geounlearn.compat import cache_argument, takes_4d_mask
+from geounlearn.eval_ext.benchmarks.attention import sharing_key_heads
 from geounlearn.eval_ext.benchmarks.caches import Past, Rows
 from geounlearn.eval_ext.benchmarks.head import greedy_tokens, logit_blocks
 
@@ -58,8 +59,8 @@ class Decoder:
     """The token that no other attends to."""
     cache_bytes: float
     tokens: dict[Prompt, list[int]] = field(default_factory=dict)
-    _waiting: dict[Prompt, Past] = field(default_factory=dict)
-    _longest: int = 0
+    _queues: dict[int, dict[Prompt, Past]] = field(default_factory=dict)
+    """By the most tokens to generate: such rows are also of similar lengths."""
 
     def __post_init__(self) -> None:
         ends = self.model.generation_config.eos_token_id
@@ -79,20 +80,29 @@ class Decoder:
 
     def resume(self, prompt: Prompt, past: Past) -> None:
         """Queue a row. `past` covers all of it but its last accepted token."""
-        length = past[0].shape[2]
-        per_token = sum(layer.nbytes for layer in past) / length
-        width = max(self._longest, length) + prompt.max_new_tokens
-        other_kind = next(iter(self._waiting), prompt).max_new_tokens != prompt.max_new_tokens
-        if other_kind or (len(self._waiting) + 1) * width * per_token > self.cache_bytes:
+        queue = self._queues.setdefault(prompt.max_new_tokens, {})
+        per_token = sum(layer.nbytes for layer in past) / past[0].shape[2]
+        longest = max(waiting[0].shape[2] for waiting in (past, *queue.values()))
+        if (len(queue) + 1) * (longest + prompt.max_new_tokens) * per_token > self.cache_bytes:
+            self._decode(queue)
+        queue[prompt] = past
+        waiting_tokens = sum(each[0].shape[2] for other in self._queues.values() for each in other.values())
+        if waiting_tokens * per_token > self.cache_bytes:
             self.flush()
-        self._waiting[prompt], self._longest = past, max(self._longest, length)
 
     def flush(self) -> None:
-        """Decode the queued rows to their ends. A finished row leaves the batch."""
-        prompts, pasts = list(self._waiting), list(self._waiting.values())
-        self._waiting, self._longest = {}, 0
-        if not prompts:
-            return
+        for queue in self._queues.values():
+            self._decode(queue)
+
+    def _decode(self, queue: dict[Prompt, Past]) -> None:
+        """Empty the queue, decoding its rows to their ends. A finished row leaves the batch."""
+        prompts, pasts = list(queue), list(queue.values())
+        queue.clear()
+        if prompts:
+            with sharing_key_heads(self.model):
+                self._steps(prompts, pasts)
+
+    def _steps(self, prompts: Sequence[Prompt], pasts: Sequence[Past]) -> None:
         device = self.model.device
         lengths = [past[0].shape[2] for past in pasts]
         cache = Rows(pasts, max(prompt.max_new_tokens - len(self.tokens[prompt]) for prompt in prompts))

@@ -70,7 +70,9 @@ class Observed:
 
     def text(self, ids: Sequence[int]) -> str:
         """Tidied as by transformers 4, whose successor leaves spaces before punctuation."""
-        text = self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        text = self.tokenizer.decode(
+            np.array(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
         return self.tokenizer.clean_up_tokenization(text)
 
     def rouge(self, item: Item, answer: Example, source: Source) -> Values:

@@ -7,6 +7,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from geounlearn.errors import InputError, check_range, choose
+from geounlearn.eval_ext.anonact.kernels import fast_linear
 from geounlearn.eval_ext.benchmarks import passes
 from geounlearn.eval_ext.benchmarks.baselines import check_result
 from geounlearn.eval_ext.benchmarks.catalog import BENCHMARKS, CLASSIFIER, Baseline, Metric
@@ -166,7 +167,8 @@ class Suite:
         decoder = Decoder(model, self.tokenizer, self.hidden, cache_gb * 2**30)
         with evaluating(model):
             all_texts = [text for group in texts.values() for text in group]
-            scored = passes.run(decoder, all_texts, drafts, "mia_min_k_plus_plus" in texts, self.progress)
+            with fast_linear(model):
+                scored = passes.run(decoder, all_texts, drafts, "mia_min_k_plus_plus" in texts, self.progress)
             norms = passes.gradient_norms(model, differentiated, self.hidden)
         return Observed(self.tokenizer, scored, decoder.tokens, dict(zip(differentiated, norms, strict=True)))
 
