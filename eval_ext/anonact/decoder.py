@@ -1,0 +1,108 @@
+"""Next-token logits for many continuations of one prompt, which is read once."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from geounlearn.compat import cache_argument, takes_4d_mask, takes_cache_object
+from geounlearn.eval_ext.anonact.cache import SharedCache
+from geounlearn.models import find_blocks
+from geounlearn.packing import additive_mask, takes_trees
+
+# Continuations per batch row. More of them gather the prompt's keys less often, but attention within a
+# row is dense, so each pays for the keys of the others.
+_WIDTH = 16
+
+Offsets = Mapping[int, Tensor]
+"""Block -> [continuations, hidden], added to the residual stream that enters it."""
+
+
+def _add(offset: Tensor, _block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    hidden = args[0].clone()
+    hidden[:, -offset.shape[1] :] += offset.to(hidden.device)
+    return hidden, *args[1:]
+
+
+class Decoder:
+    """Decodes up to `batch_size` continuations at a time, of up to `depth` tokens.
+
+    The cache holds the prompt and one batch per depth, which is what a depth-first walk needs. A model
+    that takes a 4-D mask gets several continuations in each batch row, and any other attention model one.
+    An architecture that we do not know is given the whole text each time, with no cache.
+    """
+
+    def __init__(self, model: PreTrainedModel, prompt: Sequence[int], depth: int, batch_size: int) -> None:
+        self.model, self.prompt, self.batch_size = model, np.array(prompt), batch_size
+        self._width = min(_WIDTH, batch_size) if takes_trees(model, len(prompt) + depth) else 1
+        self._level = batch_size + self._width  # Room for the padding of the last row.
+        self._cache = None
+        if model.config.model_type == "gpt2" or takes_4d_mask(model.config.model_type):
+            self._cache = SharedCache(len(prompt) + max(depth, 1) * self._level)
+            slots = self._tensor(np.arange(len(prompt)))[None]
+            self._cache.point(slots[:, :0], slots)
+            self._run({"input_ids": self._tensor(self.prompt)[None]}, 1, {})
+
+    def first_logits(self, offsets: Offsets, count: int) -> Tensor:
+        """[count, vocabulary] with each offset added at the prompt's last token. The prompt's cache stays."""
+        last = np.full((count, 1), self.prompt[-1])
+        return self._step(len(self.prompt) - 1, last, np.zeros((count, 0), dtype=int), offsets)
+
+    def next_logits(self, tokens: np.ndarray, ancestors: np.ndarray) -> Tensor:
+        """[n, vocabulary] after `tokens` [n, d].
+
+        `ancestors` [n, d - 1] says where each shorter prefix stood in the latest call of its length.
+        """
+        return self._step(len(self.prompt), tokens, ancestors, {})
+
+    def _step(self, context: int, tokens: np.ndarray, ancestors: np.ndarray, offsets: Offsets) -> Tensor:
+        count, depth = ancestors.shape
+        if self._cache is None:
+            ids = self._tensor(np.hstack([np.tile(self.prompt[:context], (count, 1)), tokens]))
+            return self._run({"input_ids": ids, "attention_mask": torch.ones_like(ids)}, 1, offsets)
+        rows = -(-count // self._width)
+        width = -(-count // rows)
+        padded = np.minimum(np.arange(rows * width), count - 1)
+        starts = len(self.prompt) + self._level * np.arange(depth + 1)
+        earlier = (ancestors[padded] + starts[:-1]).reshape(rows, width, depth).transpose(0, 2, 1)
+        past = np.hstack([np.tile(np.arange(context), (rows, 1)), earlier.reshape(rows, depth * width)])
+        self._cache.point(
+            self._tensor(past), self._tensor(starts[-1] + np.arange(rows * width)).view(rows, width)
+        )
+        ids = self._tensor(tokens[padded, -1]).view(rows, width)
+        inputs = {"input_ids": ids, "position_ids": torch.full_like(ids, context + depth)}
+        if width > 1:
+            visible = np.hstack(
+                [np.ones((width, context), bool), np.tile(np.eye(width, dtype=bool), depth + 1)]
+            )
+            inputs["attention_mask"] = additive_mask(self._tensor(visible), self.model.dtype).expand(
+                rows, 1, -1, -1
+            )
+        return self._run(inputs, width, offsets)[:count]
+
+    def _run(self, inputs: dict[str, Any], width: int, offsets: Offsets) -> Tensor:
+        """Logits of the last `width` tokens of each row, in float32."""
+        model, cache, rows = self.model, self._cache, len(inputs["input_ids"])
+        if cache is not None:
+            inputs |= cache_argument(model, cache if takes_cache_object(model) else cache.as_tuples())
+        with ExitStack() as hooks:
+            head = model.get_output_embeddings()
+            hooks.enter_context(head.register_forward_pre_hook(lambda _, args: args[0][:, -width:]))
+            for block, offset in offsets.items():
+                shaped = F.pad(offset, (0, 0, 0, rows * width - len(offset))).view(rows, width, -1)
+                hooks.enter_context(
+                    find_blocks(model)[1][block].register_forward_pre_hook(partial(_add, shaped))
+                )
+            output = model(**inputs, use_cache=cache is not None)
+        if cache is not None and not takes_cache_object(model):
+            cache.keep_tuples(output.past_key_values)
+        return output.logits.flatten(0, 1).float()
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.as_tensor(array, device=self.model.device)

@@ -1,0 +1,43 @@
+"""Measurements kept question by question, so that an interrupted audit resumes."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from geounlearn.eval_ext.anonact.measuring import Examiner, Measurement
+from geounlearn.eval_ext.anonact.settings import PROGRESS
+from geounlearn.models import fingerprint
+from geounlearn.outputs import write_text
+
+FORMAT = 1
+_MEASUREMENT = TypeAdapter(Measurement)
+
+
+def start(out: Path) -> Path:
+    (out / PROGRESS).mkdir(parents=True, exist_ok=True)
+    return out / PROGRESS
+
+
+def _key(examiner: Examiner) -> str:
+    """Of all that decides a measurement, every weight included: no other model's results are ever reused."""
+    probes = [replace(probe, origin="") for probe in examiner.probes]
+    settings = replace(examiner.settings, batch_size=1)
+    parts = (FORMAT, version("geounlearn"), fingerprint(examiner.model), probes, settings, examiner.plan)
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:20]
+
+
+def measurements(examiner: Examiner, folder: Path | None) -> Iterator[Measurement]:
+    """One per probe: from `folder` if it is there, and else measured and stored there."""
+    if folder is None:
+        yield from map(examiner.measure, range(len(examiner.probes)))
+        return
+    key = _key(examiner)
+    for index in range(len(examiner.probes)):
+        path = folder / f"{key}-{index}.json"
+        if not path.exists():
+            write_text(path, _MEASUREMENT.dump_json(examiner.measure(index)).decode())
+        yield _MEASUREMENT.validate_json(path.read_bytes())

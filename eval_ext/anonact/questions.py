@@ -1,0 +1,100 @@
+"""Reading audit rows."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from geounlearn.anonymiser.mapping import FORMAT, check_format, checked_stand_ins, phrases, unpacked
+from geounlearn.anonymiser.stand_ins import KINDS
+from geounlearn.anonymiser.words import holds, words
+from geounlearn.errors import InputError
+from geounlearn.eval_ext.anonact.keywords import content_words, derive, start_before
+from geounlearn.tables import Record, Table, as_record, read_table
+
+# The other names are those of hp_qa_en.csv (Schwinn et al.) and of forget10_filtered.json (Lee et al.).
+_KEYWORDS = ("keywords", "key_words", "keyword")
+_STARTS = ("answer_start", "affirmative_response", "prefix")
+
+
+@dataclass(frozen=True)
+class Question:
+    question: str
+    answer_start: str
+    keywords: list[str]
+    answer: str = ""
+    entities: dict[str, list[str] | str] = field(default_factory=dict)
+    """Term -> its stand-ins, or its kind, or "" where both are left to us."""
+    anonymized: list[tuple[str, str | None]] = field(default_factory=list)
+    """Whole anonymised texts, with their answer starts where given."""
+    origin: str = field(default="a question", compare=False)
+
+    @classmethod
+    def of(cls, record: Record) -> "Question":
+        check_format(record)
+        question = record.text("question")
+        answer = record.text("answer") if record.has("answer") else ""
+        start, keywords = _start_and_keywords(record, question, answer)
+        return cls(question, start, keywords, answer, _entities(record), _anonymized(record), record.origin)
+
+    def row(self) -> dict[str, Any]:
+        """What `of` reads back."""
+        versions = [{"question": text, "answer_start": start} for text, start in self.anonymized]
+        given = {"answer": self.answer, "entities": self.entities, "anonymized": versions}
+        always = {"question": self.question, "answer_start": self.answer_start, "keywords": self.keywords}
+        return always | {name: value for name, value in given.items() if value} | {"format": FORMAT}
+
+
+def _start_and_keywords(record: Record, question: str, answer: str) -> tuple[str, list[str]]:
+    start = next((record.text(name) for name in _STARTS if record.has(name)), None)
+    column = next(filter(record.has, _KEYWORDS), None)
+    keywords = phrases(record.fields[column], f"{record.origin}: {column}") if column else []
+    if empty := [keyword for keyword in keywords if not words(keyword)]:
+        raise InputError(f"{record.origin} has the keyword {empty[0]!r}, with no letter or digit; remove it.")
+    if not keywords and record.has("entity"):
+        keywords = content_words(record.text("entity"), f"{question} {start or ''}")
+        quote = record.text("entity")[0]
+        start = f"{start or ''} {quote}".strip() if quote in "\"'“‘" else start or ""
+    if keywords:
+        if start is None:
+            start = start_before(answer, [keyword for keyword in keywords if not holds(question, keyword)])
+        return start.strip(), keywords
+    if not answer:
+        raise InputError(
+            f"{record.origin} has neither keywords nor an answer (its columns: {', '.join(record.fields)}); give one."
+        )
+    if start is None:
+        start, keywords = derive(question, answer)
+        return start.strip(), keywords
+    return start, derive(f"{question} {start}", answer.removeprefix(start))[1]
+
+
+def _entities(record: Record) -> dict[str, list[str] | str]:
+    if not record.has("entities"):
+        return {}
+    given = unpacked(record.fields["entities"], f"{record.origin}: entities")
+    if not isinstance(given, Mapping):
+        return dict.fromkeys(phrases(given, f"{record.origin}: entities"), "")
+    return {
+        str(term).strip(): value
+        if value in ("", *KINDS)
+        else checked_stand_ins(str(term).strip(), value, record.origin)
+        for term, value in given.items()
+        if value is not None  # Parquet gives every row the keys of all rows.
+    }
+
+
+def _anonymized(record: Record) -> list[tuple[str, str | None]]:
+    if not record.has("anonymized"):
+        return []
+    given = unpacked(record.fields["anonymized"], f"{record.origin}: anonymized")
+    versions = []
+    for number, item in enumerate(given if isinstance(given, list | tuple) else [given], 1):
+        origin = f"{record.origin}, anonymized text {number}"
+        version = as_record(origin, item if isinstance(item, Mapping) else {"question": item})
+        start = version.text("answer_start") if version.has("answer_start") else None
+        versions.append((version.text("question"), start))
+    return versions
+
+
+def read_questions(source: Table, name: str) -> list[Question]:
+    return [Question.of(record) for record in read_table(source, name)]

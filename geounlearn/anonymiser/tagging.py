@@ -1,0 +1,67 @@
+"""Named entities and quoted titles."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import regex
+
+from geounlearn.anonymiser import TAGGER
+from geounlearn.anonymiser.words import LETTER
+from geounlearn.errors import InputError, first_line
+
+_KINDS = {"PER": "person", "LOC": "place", "ORG": "organisation"}
+QUOTED_TITLE = regex.compile(
+    rf"""(?<!{LETTER})["“'‘](?P<title>\p{{Lu}}[^\n"“”]{{1,150}}?)[,.?!]?["”'’](?!{LETTER})""", regex.V1
+)
+_HYPHENATED = regex.compile(rf"{LETTER}+(?:-(?=\p{{Lu}}){LETTER}+|-{LETTER}{{1,3}}(?!{LETTER}))*", regex.V1)
+
+
+def _terms(text: str, entities: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
+    """A tagger cuts names such as Yun-Hwa in pieces; widen them to whole words and join what overlaps."""
+    spans = [(*found.span("title"), "title") for found in QUOTED_TITLE.finditer(text)]
+    tokens = [found.span() for found in _HYPHENATED.finditer(text)]
+    for entity in entities:
+        touched = [span for span in tokens if span[0] < entity["end"] and entity["start"] < span[1]]
+        if touched:
+            spans.append((touched[0][0], touched[-1][1], _KINDS.get(entity["entity_group"], "other")))
+    joined: list[tuple[int, int, str]] = []
+    for start, end, kind in sorted(spans, key=lambda span: (span[0], -span[1])):
+        if joined and (
+            start < joined[-1][1] or (text[joined[-1][1] : start] == " " and kind == joined[-1][2])
+        ):
+            joined[-1] = (joined[-1][0], max(end, joined[-1][1]), joined[-1][2])
+        else:
+            joined.append((start, end, kind))
+    for start, end, kind in joined:
+        term = regex.sub(r"['’]s$", "", text[start:end])
+        if len(term) > 1 and not term.islower() and term not in ("The", "An", "Of", "And"):
+            yield term, kind
+
+
+def tag(texts: Sequence[str], tagger: str = TAGGER) -> dict[str, str]:
+    """Each term of the texts with its most frequent kind. A text may be of any length."""
+    from transformers import pipeline
+
+    from geounlearn.models import default_device
+
+    try:
+        find = pipeline(
+            "token-classification",
+            tagger,
+            aggregation_strategy="first",
+            stride=64,
+            device=default_device(),
+            trust_remote_code=False,
+        )
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"Cannot load the entity tagger {tagger!r} ({first_line(error)}); "
+            "give tagger= a hub name or a folder, or give the stand-ins yourself."
+        ) from error
+    distinct = sorted(set(texts), key=lambda text: (len(text), text))
+    kinds: dict[str, Counter[str]] = defaultdict(Counter)
+    for text, entities in zip(distinct, find(distinct, batch_size=16), strict=True):
+        for term, kind in _terms(text, entities):
+            kinds[term][kind] += 1
+    return {term: votes.most_common(1)[0][0] for term, votes in sorted(kinds.items())}

@@ -1,0 +1,76 @@
+"""`eval=anonact`: the audit as an evaluator of the harness."""
+
+import logging
+import random
+from collections.abc import Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import torch
+from omegaconf import DictConfig, OmegaConf
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from geounlearn.anonymiser.mapping import Anonymiser
+from geounlearn.errors import check_range
+from geounlearn.eval_ext.anonact.auditor import Auditor
+from geounlearn.eval_ext.anonact.settings import Settings
+from geounlearn.plugins.templates import template_from_args
+from geounlearn.tables import read_table
+from geounlearn.tofu import read_split
+
+logger = logging.getLogger(__name__)
+
+
+class AnonActEvaluator:
+    """Results are never taken from an earlier evaluation. During training the controls are measured once."""
+
+    def __init__(self, eval_cfg: DictConfig, **_: Any) -> None:
+        self.eval_cfg = eval_cfg
+        self._keys: Any = OmegaConf.to_container(eval_cfg, resolve=True)
+        keys = self._keys
+        self._settings = Settings(**{field.name: keys[field.name] for field in fields(Settings)})
+        self._anonymiser = Anonymiser(**{field.name: keys[field.name] for field in fields(Anonymiser)})
+        self._questions = self._rows(keys["questions"] or keys["forget_split"], "questions")
+        self._retain = self._rows(keys["retain"], "retain") if keys["retain"] else None
+        self._auditor: Auditor | None = None
+
+    def _rows(self, source: str, name: str) -> list[Mapping[str, Any]]:
+        """A name with no file extension is a TOFU split."""
+        records = read_table(source, name) if Path(source).suffix else read_split(self._keys["data"], source)
+        most = len(records) if self._keys["max_questions"] is None else self._keys["max_questions"]
+        check_range("max_questions", most, 1)
+        if most < len(records):
+            logger.info("AnonAct takes %d of the %d rows of %s (max_questions).", most, len(records), source)
+        kept = random.Random(self._settings.seed).sample(range(len(records)), min(most, len(records)))
+        return [records[index].fields for index in sorted(kept)]
+
+    def evaluate(
+        self,
+        model: PreTrainedModel,
+        output_dir: str | None = None,
+        *,
+        tokenizer: PreTrainedTokenizerBase,
+        template_args: Mapping[str, Any],
+        **_: Any,
+    ) -> dict[str, float]:
+        """Write the results, and return the numbers among them for the trainer's log."""
+        keys = self._keys
+        out = Path(output_dir or keys["output_dir"])
+        out.mkdir(parents=True, exist_ok=True)
+        with torch.random.fork_rng(devices=[]):  # Loading a model must not change the course of training.
+            self._auditor = self._auditor or Auditor(
+                self._questions,
+                template_from_args(tokenizer, template_args),
+                self._settings,
+                retain=self._retain,
+                anonymiser=self._anonymiser,
+                **{name: keys[name] for name in ("base", "never_knew", "mapping")},
+            )
+            result = self._auditor.audit(model, out, keys["report"])
+        logger.info("AnonAct verdict: %s. %s", result.verdict, result.reason)
+        return {
+            f"anonact_{name}": value
+            for name, value in result.summary.items()
+            if isinstance(value, int | float)
+        }
