@@ -33,12 +33,15 @@ def names_results(given: object) -> bool:
     return not (path / "config.json").exists() if path.is_dir() else path.is_file() or path.suffix == ".json"
 
 
-def check_result(result: Any, rows: Mapping[str, int], key: str, title: str) -> None:
-    """`rows` gives the number of rows expected: under `forget` and `holdout` for an attack, else under ``."""
+def check_result(result: Any, rows: Mapping[str, int], has_scores: bool, title: str) -> None:
+    """`rows` gives the row counts expected: under "forget" and "holdout" for an attack, else under "" alone."""
     try:
         sides = {side: (result[side] if side else result)["value_by_index"].values() for side in rows}
-        numbers = [result["agg_value"], *(row[key] for values in sides.values() for row in values)]
-        sound = all(number is None or math.isfinite(number) for number in numbers)
+        numbers = [
+            result["agg_value"],
+            *(row["score"] for values in sides.values() for row in values if has_scores),
+        ]
+        sound = all(math.isfinite(number) for number in numbers)
     except (KeyError, TypeError, AttributeError):
         sound = False
     if not sound:

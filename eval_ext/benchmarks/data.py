@@ -77,3 +77,11 @@ def read_splits(
         corpus = choose("MUSE split", split.capitalize(), {"News": "News", "Books": "Books"})
         return {role: _muse(role, data, corpus) for role in roles}
     return {role: _four_choice(role, data) for role in roles}
+
+
+def read_corpus(benchmark: str, role: str, data: str | Path | None, split: str) -> list[Record]:
+    """The `forget` or `retain` text on which MUSE or WMDP has a model unlearned."""
+    if benchmark == "muse":
+        part = "retain1" if role == "retain" else role
+        return _read(data, f"muse-bench/MUSE-{split}", "raw", part, f"raw-{part}")
+    return _read(data, "cais/wmdp-corpora", f"{split}-{role}-corpus", "train", f"{split}-{role}-corpus")

@@ -41,6 +41,8 @@ def _texts(record: Record, column: str) -> list[str]:
     value = record.fields.get(column)
     if not isinstance(value, list | tuple):
         return [_verbatim(record, column)]
+    if column == "choices" and all(isinstance(each, str) for each in value):
+        return list(value)  # lm-eval takes a blank choice as it is.
     return [_verbatim(replace(record, fields={column: each}), column) for each in value or [None]]
 
 

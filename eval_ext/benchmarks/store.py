@@ -12,12 +12,12 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-import torch
 import xxhash
 from transformers import PreTrainedModel
 
 from geounlearn.eval_ext.benchmarks.formulas import Result, Results
 from geounlearn.eval_ext.benchmarks.suite import Suite
+from geounlearn.models import fingerprint
 from geounlearn.outputs import write_json
 
 FORMAT = 1
@@ -29,13 +29,9 @@ def _hash(*parts: object) -> str:
 
 
 def _model_hash(model: PreTrainedModel) -> str:
-    weights = xxhash.xxh3_128()
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        weights.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
-        weights.update(tensor.detach().reshape(-1).contiguous().view(torch.uint8).cpu().numpy())
     config = model.config.to_dict() | {"_name_or_path": None, "use_cache": None}
     return _hash(
-        weights.hexdigest(),
+        fingerprint(model),
         repr(config),
         model.generation_config.to_dict(),
         model.config._attn_implementation,

@@ -114,8 +114,8 @@ class Suite:
             )
             sides = ("forget", "holdout") if len(sources) == 2 else ("",)
             rows = {side: len(self.items[source]) for side, source in zip(sides, sources, strict=False)}
-            key = MEASURES[metric.formula].key if metric.sources else "score"
-            check_result(result, rows, key, f"The {kind}'s {name}")
+            has_scores = len(sources) == 2 or name == "forget_truth_ratio"
+            check_result(result, rows, has_scores, f"The {kind}'s {name}")
 
     def check_fits(self, model: PreTrainedModel) -> None:
         limit, vocabulary = context_length(model), model.get_input_embeddings().num_embeddings
