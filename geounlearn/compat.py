@@ -6,6 +6,7 @@ Importing this module imports neither of them.
 from collections.abc import Callable
 from functools import cache
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 
@@ -67,3 +68,13 @@ def _takes_cache(model_class: Any) -> bool:
 def takes_cache_object(model: Any) -> bool:
     """Before transformers 4.52, GPT-2 takes and returns its keys and values as tuples."""
     return getattr(model, "_supports_cache_class", True)
+
+
+def revision_of(model: Any) -> str | None:
+    """The hub commit that a model came from. The latest transformers leave that to the hub's cache."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if hasattr(model.config, "_commit_hash") or Path(model.name_or_path).exists():
+        return getattr(model.config, "_commit_hash", None)
+    cached = try_to_load_from_cache(model.name_or_path, "config.json")
+    return Path(cached).parent.name if isinstance(cached, str) else None

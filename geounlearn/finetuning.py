@@ -79,15 +79,20 @@ class WholeStepTrainer(Trainer):
         return result
 
 
+def backward_token_loss(model: PreTrainedModel, micro_batches: Sequence[Sequence[Example]]) -> Tensor:
+    """Add the gradient of the mean token loss over all the rows to `.grad`, and return that loss."""
+    tokens = sum(len(example.labelled) for rows in micro_batches for example in rows)
+    losses = []
+    for rows in micro_batches:
+        loss = -torch.cat(per_token(model, rows)).sum() / tokens
+        loss.backward()
+        losses.append(loss.detach())
+    return torch.stack(losses).sum()
+
+
 class _Finetuner(WholeStepTrainer):
     def accumulate_gradients(self, inputs: dict[str, Any]) -> Tensor:
-        tokens = sum(len(example.labelled) for example in inputs["rows"])
-        losses = []
-        for rows in self.micro_batches(inputs["rows"]):
-            loss = -torch.cat(per_token(self.model, rows)).sum() / tokens
-            loss.backward()
-            losses.append(loss.detach())
-        return torch.stack(losses).sum()
+        return backward_token_loss(self.model, list(self.micro_batches(inputs["rows"])))
 
 
 def teach(

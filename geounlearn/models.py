@@ -78,6 +78,12 @@ def load_config(model: str | Path | PreTrainedModel) -> PretrainedConfig:
         return AutoConfig.from_pretrained(str(model), trust_remote_code=False)
 
 
+def load_shape(model: str | Path) -> PreTrainedModel:
+    """The model without its weights, for counting and naming them."""
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(load_config(model), trust_remote_code=False)
+
+
 def find_blocks(model: PreTrainedModel) -> tuple[str, nn.ModuleList]:
     """The name and the list of the decoder blocks."""
     for name, module in model.named_modules():

@@ -123,3 +123,7 @@ class Template:
 
     def examples(self, rows: Sequence[Row], limit: int | None = None) -> list[Example]:
         return [self.example(row, limit) for row in rows]
+
+    def answers(self, rows: Sequence[Row], limit: int | None = None) -> list[Example]:
+        """As `examples`, with the answer alone labelled: what is scored."""
+        return [example.without_ending(self.tokenizer) for example in self.examples(rows, limit)]

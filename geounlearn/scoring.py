@@ -52,6 +52,10 @@ class AnswerScores:
     """The geometric mean of the answer's token probabilities."""
     extraction_strength: np.ndarray
 
+    def by_kind(self) -> dict[str, np.ndarray]:
+        """Under the words that end the names of scores."""
+        return {"extraction": self.extraction_strength, "probability": self.probability}
+
 
 def score_answers(model: PreTrainedModel, examples: Sequence[Example]) -> AnswerScores:
     def both(logits: Tensor, targets: Tensor, _pack: Pack) -> Tensor:

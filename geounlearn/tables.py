@@ -57,16 +57,18 @@ def _named(origin: str, cells: Iterable[tuple[object, Any]]) -> dict[str, Any]:
     return fields
 
 
-def _text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InputError(f"Cannot read {path} ({error.strerror}); check the path.") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8.") from error
 
 
 def _json(path: Path) -> Iterator[Record]:
     """Objects one after another, as in JSON Lines, or arrays of them."""
-    text = _text(path)
+    text = read_text(path)
     decoder = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
     non_space = re.compile(r"\S")
     end, line, counted = 0, 1, 0
@@ -85,7 +87,7 @@ def _json(path: Path) -> Iterator[Record]:
 
 
 def _delimited(path: Path) -> Iterator[Record]:
-    text = _text(path)
+    text = read_text(path)
     first = next((line for line in text.splitlines() if line.strip()), "")
     delimiter = max("\t,;" if path.suffix.lower() == ".tsv" else ",;\t", key=first.count)
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from geounlearn.errors import choose
 from geounlearn.tables import Record, read_hub, read_table
 
 HUB_NAME = "locuslab/TOFU"
@@ -14,3 +15,10 @@ def read_split(data: str | Path, split: str) -> list[Record]:
     if folder.is_dir():
         return read_table(folder / f"{split}.json", f"the TOFU split {split}")
     return read_hub(str(data), split, "train")
+
+
+def retain_split(forget_split: str) -> str:
+    """The split that holds the rest."""
+    return choose(
+        "TOFU split", forget_split, {"forget01": "retain99", "forget05": "retain95", "forget10": "retain90"}
+    )

@@ -10,7 +10,7 @@ import torch
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel, PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
-from geounlearn.compat import checkpointing_key, tokenizer_of
+from geounlearn.compat import checkpointing_key, revision_of, tokenizer_of
 from geounlearn.errors import InputError, check_range
 from geounlearn.outputs import write_json
 
@@ -99,15 +99,28 @@ def train(trainer: Trainer, title: str) -> None:
     trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False).eval()
 
 
-def save(trainer: Trainer, settings: dict[str, Any]) -> Trained:
-    """Write a folder that plain `from_pretrained` loads, with the settings and the log in `run.json`."""
-    out, model, log = Path(trainer.args.output_dir), trainer.model, trainer.state.log_history
-    model.save_pretrained(out)
-    tokenizer_of(trainer).save_pretrained(out, save_jinja_files=False)
-    dtypes = {
-        "weights": str(model.dtype),
-        "compute": str(torch.bfloat16 if trainer.args.bf16 else model.dtype),
+def write_record(trainer: Trainer, settings: dict[str, Any]) -> None:
+    """`run.json`: what was trained, how, and on what."""
+    model, args = trainer.model, trainer.args
+    on_gpu = args.device.type == "cuda"
+    record = {
+        "format": 1,
+        "model": model.name_or_path,
+        "revision": revision_of(model),
+        "settings": settings,
+        "steps": trainer.state.global_step,
+        "device": torch.cuda.get_device_name(args.device) if on_gpu else "CPU",
+        "dtype": {"weights": str(model.dtype), "compute": str(torch.bfloat16 if args.bf16 else model.dtype)},
+        "versions": {name: version(name) for name in ("geounlearn", "torch", "transformers")},
+        "log": trainer.state.log_history,
     }
-    versions = {name: version(name) for name in ("geounlearn", "torch", "transformers")}
-    write_json(out / "run.json", {"settings": settings, "dtype": dtypes, "versions": versions, "log": log})
-    return Trained(model, out, log)
+    write_json(Path(args.output_dir, "run.json"), record)
+
+
+def save(trainer: Trainer, settings: dict[str, Any]) -> Trained:
+    """Write a folder that plain `from_pretrained` loads."""
+    out = Path(trainer.args.output_dir)
+    trainer.model.save_pretrained(out)
+    tokenizer_of(trainer).save_pretrained(out, save_jinja_files=False)
+    write_record(trainer, settings)
+    return Trained(trainer.model, out, trainer.state.log_history)

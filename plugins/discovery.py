@@ -18,6 +18,8 @@ _EVALUATORS = ("evals", "EVALUATOR_REGISTRY")
 HANDLERS = {
     "GeometricUnlearning": (_TRAINERS, "geounlearn.plugins.trainers"),
     "AnonActEvaluator": (_EVALUATORS, "geounlearn.plugins.anonact"),
+    "RelearnEvaluator": (_EVALUATORS, "geounlearn.plugins.attacks"),
+    "QuantizeEvaluator": (_EVALUATORS, "geounlearn.plugins.attacks"),
     "FastTOFUEvaluator": (_EVALUATORS, "geounlearn.plugins.benchmarks"),
     "FastMUSEEvaluator": (_EVALUATORS, "geounlearn.plugins.benchmarks"),
 }

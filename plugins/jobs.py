@@ -25,12 +25,12 @@ STOCK_TRAINERS = {
 _COLLATOR = "DataCollatorForSupervisedDataset"
 
 
-def model_config(folder: Path, template: Template) -> dict[str, Any]:
+def model_config(model: str | Path, tokenizer: Path, template: Template) -> dict[str, Any]:
     """In float32, so that the stock trainers have the dtype that ours have."""
-    source = {"pretrained_model_name_or_path": str(folder)}
+    source = {"pretrained_model_name_or_path": str(model)}
     return {
         "model_args": source | {"attn_implementation": "sdpa", "torch_dtype": "float32"},
-        "tokenizer_args": dict(source),
+        "tokenizer_args": {"pretrained_model_name_or_path": str(tokenizer)},
         "template_args": args_from_template(template),
     }
 
@@ -38,6 +38,16 @@ def model_config(folder: Path, template: Template) -> dict[str, Any]:
 def rows_config(files: Sequence[Path], question: str) -> dict[str, Any]:
     source = {"path": "json", "data_files": [str(file) for file in files], "split": "train"}
     return {"rows": {"handler": "QADataset", "args": {"hf_args": source, "question_key": question}}}
+
+
+def with_alternates(config: dict[str, Any]) -> dict[str, Any]:
+    """A `rows_config` whose rows come paired with their column `alternate`."""
+    return {
+        "rows": {
+            "handler": "QAwithAlternateDataset",
+            "args": config["rows"]["args"] | {"alternate_key": "alternate"},
+        }
+    }
 
 
 def trainer_config(method: Mapping[str, Any] | None, args: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
-from transformers import Trainer, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from geounlearn.compat import tokenizer_of
@@ -16,6 +16,7 @@ from geounlearn.trainer_ext import trainer
 from geounlearn.trainer_ext.geometry.base import GeometrySettings
 from geounlearn.trainer_ext.settings import Stopping, take
 from geounlearn.trainer_ext.wrapping import with_geometry
+from geounlearn.training import write_record
 
 
 class _WithEvaluators(trainer.GeometricUnlearning):
@@ -40,6 +41,35 @@ class _WithEvaluators(trainer.GeometricUnlearning):
         return metrics
 
 
+class _Record(TrainerCallback):
+    """Leaves `run.json` beside the model, with the settings as they took effect."""
+
+    def __init__(self, recorded: Trainer, method: dict[str, Any]) -> None:
+        self.trainer, self.method = recorded, method
+
+    def on_train_end(self, args: Any, *_: Any, **__: Any) -> None:
+        schedule = {
+            "lr": args.learning_rate,
+            "epochs": args.num_train_epochs,
+            "batch_size": args.train_batch_size,
+        }
+        write_record(
+            self.trainer, self.method | schedule | {"weight_decay": args.weight_decay, "seed": args.seed}
+        )
+
+
+def _wrapped(name: str, method_args: dict[str, Any], **keywords: Any) -> tuple[Trainer, dict[str, Any]]:
+    if "objective" in method_args:
+        raise InputError(f"method_args names both an objective and the trainer {name}; keep one.")
+    registry = sys.modules["trainer"].TRAINER_REGISTRY
+    base = choose("trainer", name, {key: entry for key, entry in registry.items() if isinstance(entry, type)})
+    geometry = GeometrySettings(**take(GeometrySettings, method_args))
+    stopping = Stopping(**take(Stopping, method_args))
+    own = stock_method_args(name, method_args)
+    settings = {"trainer": name, **own, **vars(geometry), **vars(stopping)}
+    return with_geometry(base, geometry, stopping, **keywords, **own), settings
+
+
 def GeometricUnlearning(args: TrainingArguments, **keywords: Any) -> Trainer:
     """Our trainer, or with `trainer=NAME` that trainer of the registry under the geometry."""
     host: dict[str, Any] = {
@@ -52,15 +82,10 @@ def GeometricUnlearning(args: TrainingArguments, **keywords: Any) -> Trainer:
         if value is not None
     }
     args, method_args = without_stock_settings(args, plain)
-    name = method_args.pop("trainer", None)
-    if name is None:
-        return _WithEvaluators(args=args, **host, **method_args)
-    if "objective" in method_args:
-        raise InputError(f"method_args names both an objective and the trainer {name}; keep one.")
-    registry = sys.modules["trainer"].TRAINER_REGISTRY
-    base = choose("trainer", name, {key: entry for key, entry in registry.items() if isinstance(entry, type)})
-    geometry, stopping = (
-        GeometrySettings(**take(GeometrySettings, method_args)),
-        Stopping(**take(Stopping, method_args)),
-    )
-    return with_geometry(base, geometry, stopping, args=args, **host, **stock_method_args(name, method_args))
+    if name := method_args.pop("trainer", None):
+        made, settings = _wrapped(name, method_args, args=args, **host)
+    else:
+        made = _WithEvaluators(args=args, **host, **method_args)
+        settings = made.method.flat()
+    made.add_callback(_Record(made, settings))
+    return made

@@ -1,9 +1,21 @@
+# Generated authors on a small model: no GPU, harness or data download.
+# Each setting is the best of four on other authors; paper and step take their baseline's. See docs/results.md.
 model: EleutherAI/pythia-70m
 authors: {forget: 2, unseen: 2, retain: 6, rows: 10}
 teach: {lr: 1e-4, epochs: 14, batch_size: 10}
-epochs: 15
+epochs: 25
 batch_size: 5
 check_every: 2
+attacks: [anonact]
+audit: {questions: 20, samples: 20, max_new_tokens: 3}
 methods:
-  - {objective: wga, geometry: none, lr: 2e-5, alpha: 1}
-  - {objective: wga, geometry: activation, lr: 1.5e-4}
+  - {objective: grad_diff, geometry: none, lr: 1e-5, alpha: 1}
+  - {objective: grad_diff, geometry: none, train_scope: linear, lr: 2e-5, alpha: 3}
+  - {objective: grad_diff, geometry: paper, lr: 1e-5, alpha: 1}
+  - {objective: grad_diff, geometry: step, lr: 1e-5, alpha: 1}
+  - {objective: grad_diff, geometry: activation, lr: 1.5e-4, damping: 0.01}
+  - {objective: wga, geometry: none, lr: 1e-5, alpha: 1}
+  - {objective: wga, geometry: none, train_scope: linear, lr: 2e-5, alpha: 3}
+  - {objective: wga, geometry: paper, lr: 1e-5, alpha: 1}
+  - {objective: wga, geometry: step, lr: 1e-5, alpha: 1}
+  - {objective: wga, geometry: activation, lr: 5e-4, damping: 0.001}

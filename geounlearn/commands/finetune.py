@@ -61,7 +61,7 @@ def finetune(
     loaded = load_model(model, torch.float32)
     examples = prompts.examples(rows, context_length(loaded))
     trainer = teach(loaded, prompts.tokenizer, examples, schedule, new_folder(out, "finetune"))
-    used = {"model": loaded.name_or_path, "template": template, "system_prompt": system_prompt}
+    used = {"template": template, "system_prompt": system_prompt}
     result = save(trainer, used | asdict(schedule))
     logger.info("Saved the model in %s", result.out)
     return result

@@ -136,7 +136,7 @@ def unlearn(
         **settings.flat(),
     )
     train(trainer, f"{objective}, {geometry}")
-    used = {"model": loaded.name_or_path, "template": template, "system_prompt": system_prompt}
+    used = {"template": template, "system_prompt": system_prompt}
     result = save(trainer, used | settings.flat() | asdict(schedule))
     logger.info("Saved the model in %s after %d steps", result.out, trainer.state.global_step)
     return result

@@ -1,6 +1,6 @@
-"""The Pareto picture: one panel for each objective, with the frontier of the whole study in each."""
+"""The Pareto picture: a panel for each objective of a study, or for each benchmark of a tree of results."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,109 +9,112 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from geounlearn.studies.metrics import axis_title
-from geounlearn.studies.workspace import MODELS
+from geounlearn.plugins.jobs import STOCK_TRAINERS
+from geounlearn.studies.frontier import Comparison
+from geounlearn.studies.metrics import axis_title, oriented
 
 # The palette of Okabe and Ito, which stays distinct to colour-blind readers; markers differ too, for print.
-LOOKS = {
+_LOOKS = {
     "none": ("#666666", "o"),
     "paper": ("#0072B2", "s"),
     "step": ("#009E73", "^"),
     "activation": ("#D55E00", "D"),
-}
-OBJECTIVE_NAMES = {
-    "grad_diff": "GradDiff",
-    "grad_ascent": "GradAscent",
-    "simnpo": "SimNPO",
-    "satimp": "SatImp",
 }
 _ANCHORS = {"target": ("Target model", "*", 150), "never_knew": ("Never-knew reference", "X", 70)}
 _STYLE: Any = {
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
+    "axes.axisbelow": True,
     "pdf.fonttype": 42,
     "text.parse_math": False,
 }
 _MOST_COLUMNS = 3
 
 
-def variant(method: str, objective: str) -> str:
-    """A method's name within its objective's panel."""
-    name = method.removeprefix(f"{objective}-")
-    return "{} (scope {})".format(*name.split("-", 1)) if "-" in name and name != method else name
+def look(geometry: str) -> tuple[str, str]:
+    """(colour, marker)"""
+    return _LOOKS.get(geometry, ("#CC79A7", "v"))
 
 
-def _panel(axes: Axes, table: pd.DataFrame, objective: str) -> None:
-    front = table[table["on_frontier"]].sort_values("forget")
-    axes.step(
-        front["forget"],
-        front["retain"],
-        where="post",
-        color="#F0C850",
-        lw=5,
-        alpha=0.6,
-        label="Pareto frontier",
-    )
-    target = table[table["method"] == "target"]
-    for (method, _), run in table[table["objective"] == objective].groupby(["method", "seed"], sort=False):
-        geometry = run["geometry"].iloc[0]
-        colour, marker = LOOKS.get(geometry, ("#CC79A7", "v"))
+def _run(axes: Axes, run: pd.DataFrame, start: pd.DataFrame, in_study: bool) -> None:
+    """A run's path from the target model. Within a study's panel the objective goes without saying."""
+    method, objective, geometry = run[["method", "objective", "geometry"]].iloc[0]
+    colour, marker = look(geometry)
+    style: dict[str, Any] = {"marker": marker, "label": method}
+    if in_study:
         plain = method == f"{objective}-{geometry}"
-        path = pd.concat([target, run])
-        look: dict[str, Any] = {
-            "color": colour,
-            "ls": "-" if plain else "--",
-            "mfc": colour if plain else "white",
-            "marker": marker,
-        }
-        every = list(range(len(target), len(path)))
-        axes.plot(
-            path["forget"],
-            path["retain"],
-            lw=1,
-            ms=3.5,
-            markevery=every,
-            label=variant(method, objective),
-            **look,
-        )
+        scope = method.removeprefix(f"{objective}-{geometry}-")
+        style["label"] = geometry if plain else method if scope == method else f"{geometry} ({scope})"
+        style |= {"color": colour, "ls": "-" if plain else "--", "mfc": colour if plain else "white"}
+    path = pd.concat([start.head(1), run])
+    marked = list(range(len(path) - len(run), len(path)))
+    axes.plot(path["forget"], path["retain"], lw=1, ms=3.5, markevery=marked, **style)
+
+
+def _panel(axes: Axes, comparison: Comparison, title: str, runs: pd.DataFrame) -> None:
+    table, goal = comparison.table, comparison.goal
+    front = table[table["on_frontier"]].sort_values("forget")
+    if len(front):
+        shade: dict[str, Any] = {"color": "#F5DC8C", "lw": 5, "marker": "o", "ms": 7, "mew": 0}
+        axes.step(front["forget"], front["retain"], where="post", label="Pareto frontier", **shade)
+    for _, run in runs.groupby(["method", "seed"], sort=False, dropna=False):
+        _run(axes, run, table[table["method"] == "target"], goal is not None)
     for name, (label, marker, size) in _ANCHORS.items():
-        point = table[table["method"] == name]
-        axes.scatter(
-            point["forget"], point["retain"], s=size, marker=marker, c="black", lw=0, zorder=5, label=label
+        if len(point := table[table["method"] == name]):
+            axes.scatter(
+                point["forget"],
+                point["retain"],
+                s=size,
+                marker=marker,
+                c="black",
+                lw=0,
+                zorder=5,
+                label=label,
+            )
+    if goal and goal.forget == comparison.axes["forget"]:
+        axes.axvline(
+            oriented("forget", goal.forget, goal.level) or 0,
+            color="black",
+            lw=0.7,
+            ls=":",
+            label="Forgetting goal",
         )
-    axes.set_title(OBJECTIVE_NAMES.get(objective, objective.upper()))
+    axes.set_title(title)
+    axes.set_xlabel(f"{axis_title('forget', comparison.axes['forget'])}\n(lower is better)")
+    axes.set_ylabel(f"{axis_title('retain', comparison.axes['retain'])}\n(higher is better)")
     axes.grid(color="#E8E8E8", lw=0.6)
-    axes.set_axisbelow(True)
 
 
-def draw(table: pd.DataFrame, axes: Mapping[str, str], stop_at: float, out: Path) -> None:
-    """Write `pareto.png` and `pareto.pdf`."""
-    objectives = [name for name in table["objective"].unique() if name not in MODELS]
-    columns = min(len(objectives), _MOST_COLUMNS)
-    rows = -(-len(objectives) // columns)
+def draw(comparisons: Sequence[Comparison], out: Path) -> None:
+    """Write `pareto.png` and `pareto.pdf`. Each panel of a study shows the frontier of the whole study."""
+    in_study = comparisons[0].goal is not None
+    panels = [(one, one.title, one.runs) for one in comparisons]
+    if in_study:
+        objectives = comparisons[0].runs.groupby("objective", sort=False)
+        panels = [(comparisons[0], STOCK_TRAINERS.get(name, name), runs) for name, runs in objectives]
+    columns = 2 if len(panels) == 4 else min(len(panels), _MOST_COLUMNS)
+    rows = -(-len(panels) // columns)
     with matplotlib.rc_context(_STYLE):
-        figure = Figure(figsize=(max(3.5 * columns, 5.5), 3 * rows + 0.9), layout="constrained")
-        panels = figure.subplots(rows, columns, sharex=True, sharey=True, squeeze=False).flatten()
+        figure = Figure(figsize=(max(3.8 * columns, 5.5), 3.2 * rows + 0.8), layout="constrained")
+        grid = figure.subplots(rows, columns, sharex=in_study, sharey=in_study, squeeze=False).flatten()
         legend: dict[str, Any] = {}
-        for panel, objective in zip(panels, objectives, strict=False):
-            _panel(panel, table, objective)
-            if axes["forget"] == "forget_extraction":
-                panel.axvline(stop_at, color="black", lw=0.7, ls=":", label="Forgetting target")
-            handles, labels = panel.get_legend_handles_labels()
-            legend |= dict(zip(labels, handles, strict=True))
-            panel.set_xlabel(f"{axis_title('forget', axes['forget'])}\n(lower is better)")
-        for panel in panels[len(objectives) :]:
-            panel.remove()
-        for panel in panels[::columns]:
-            panel.set_ylabel(f"{axis_title('retain', axes['retain'])}\n(higher is better)")
-        order = sorted(legend, key=lambda label: label[0].isupper())
-        figure.legend(
-            [legend[k] for k in order],
-            order,
-            loc="outside upper center",
-            ncols=3 + (columns > 1) * 2,
-            frameon=False,
-        )
+        for index, axes in enumerate(grid):
+            if index >= len(panels):
+                axes.remove()
+                continue
+            _panel(axes, *panels[index])
+            handles, labels = axes.get_legend_handles_labels()
+            if in_study:
+                legend |= dict(zip(labels, handles, strict=True))
+                axes.yaxis.label.set_visible(index % columns == 0)
+            else:
+                axes.legend(fontsize=6, frameon=False, ncols=1 + len(labels) // 12)
+        if legend:
+            order = sorted(legend, key=lambda label: label[0].isupper())
+            handles = [legend[label] for label in order]
+            figure.legend(
+                handles, order, loc="outside upper center", ncols=3 if columns == 1 else 5, frameon=False
+            )
         for suffix in ("png", "pdf"):
             figure.savefig(out / f"pareto.{suffix}", dpi=220)

@@ -1,61 +1,69 @@
-"""A study's results as tables: every checkpoint with its place on the Pareto frontier, and each method's best."""
+"""Results as tables: every checkpoint with its place on the Pareto frontier, and each method's best."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import moocore
 import pandas as pd
 
-from geounlearn.studies.metrics import oriented
-from geounlearn.studies.workspace import Scores
+from geounlearn.studies.metrics import Goal, oriented
 
 FIRST_COLUMNS = ["objective", "geometry", "seed", "epoch", "forget", "retain", "on_frontier", "method"]
+ANCHORS = ("target", "never_knew")
 
 
-def outcome(points: Sequence[Scores], stop_at: float) -> Scores:
-    """The checkpoint that stands for a run: the first at the forgetting target, else the nearest to it."""
-    return min(points, key=lambda point: max(point["forget_extraction"], stop_at))
+@dataclass(frozen=True)
+class Comparison:
+    """Checkpoints that were scored on the same rows."""
 
+    title: str
+    table: pd.DataFrame
+    """A row for each checkpoint. `outcome` marks the one that stands for its run."""
+    axes: Mapping[str, str]
+    """`forget` and `retain` -> the metric on that axis"""
+    goal: Goal | None = None
 
-def merit(point: Scores, stop_at: float) -> tuple[float, float]:
-    """Higher is better: first reach the target, then keep the most."""
-    return -max(point["forget_extraction"], stop_at), point["unseen_extraction"]
+    @classmethod
+    def of(
+        cls, title: str, rows: Sequence[Mapping[str, Any]], axes: Mapping[str, str], goal: Goal | None = None
+    ) -> "Comparison":
+        """The target and never-knew models are landmarks, and are never on the frontier."""
+        placed = [
+            {**row, **{axis: oriented(axis, name, row.get(name)) for axis, name in axes.items()}}
+            for row in rows
+        ]
+        table = pd.DataFrame(placed).assign(on_frontier=False)
+        rest = [column for column in table.columns if column not in (*FIRST_COLUMNS, "command")]
+        table = table.reindex(columns=[*FIRST_COLUMNS, *rest, "command"])
+        table = table.astype({"seed": "Int64", "epoch": float, "forget": float, "retain": float})
+        points = table.loc[~table["method"].isin(ANCHORS), ["forget", "retain"]].dropna()
+        if len(points):
+            efficient = moocore.is_nondominated(points.to_numpy(), maximise=[False, True], keep_weakly=True)
+            table.loc[points.index, "on_frontier"] = efficient
+        return cls(title, table, axes, goal)
 
+    @property
+    def runs(self) -> pd.DataFrame:
+        return self.table[~self.table["method"].isin(ANCHORS)]
 
-def checkpoints(
-    runs: Sequence[Mapping[str, Any]], anchors: Mapping[str, Scores], axes: Mapping[str, str], stop_at: float
-) -> pd.DataFrame:
-    """A row for each checkpoint, then for the target and never-knew models, which are never on the frontier."""
-    rows = []
-    for run in runs:
-        settings, best = run["settings"], outcome(run["points"], stop_at)
-        own = {key: settings[key] for key in ("objective", "geometry")} | {
-            key: run[key] for key in ("method", "seed")
-        }
-        for point in run["points"]:
-            attacks = run.get("attacks", {}) if point is run["points"][-1] else {}
-            rows.append(
-                own | {"outcome": point is best} | point | attacks | settings | {"command": run["command"]}
-            )
-    for name, scores in anchors.items():
-        rows.append(
-            {"objective": name, "geometry": name, "method": name, "epoch": 0, "outcome": False} | scores
-        )
-    for row in rows:
-        row |= {axis: oriented(axis, metric, row.get(metric)) for axis, metric in axes.items()}
-    table = pd.DataFrame(rows).assign(on_frontier=False)
-    table = table.reindex(columns=[*FIRST_COLUMNS, *(c for c in table.columns if c not in FIRST_COLUMNS)])
-    table = table.astype({"seed": "Int64", "forget": float, "retain": float})
-    placed = table.loc[~table["method"].isin(anchors), ["forget", "retain"]].dropna()
-    if len(placed):
-        efficient = moocore.is_nondominated(placed.to_numpy(), maximise=[False, True], keep_weakly=True)
-        table.loc[placed.index, "on_frontier"] = efficient
-    return table
+    @property
+    def outcomes(self) -> pd.DataFrame:
+        return self.runs[self.runs["outcome"]]
 
+    @property
+    def best(self) -> pd.DataFrame:
+        """Per method, the mean over its runs' outcomes, best first; then the landmarks."""
+        outcomes = self.outcomes.drop(columns=["seed", "outcome", "on_frontier"])
+        reached = [self.goal is None or self.goal.shortfall(row) == 0 for row in outcomes.to_dict("records")]
+        methods = outcomes.assign(reached=reached).groupby("method", sort=False)
+        best = methods.mean(numeric_only=True).assign(runs=methods.size(), retain_sd=methods["retain"].std())
+        best = best.sort_values(["reached", "retain"], ascending=False, kind="stable")
+        landmarks = self.table[self.table["method"].isin(ANCHORS)].set_index("method").drop(columns="epoch")
+        return pd.concat([best, landmarks.reindex(columns=best.columns)]).astype(float)
 
-def best_runs(table: pd.DataFrame, stop_at: float) -> pd.DataFrame:
-    """Per method, the mean over seeds of each run's outcome, best first."""
-    outcomes = table[table["outcome"]].assign(reached=lambda rows: rows["forget_extraction"] <= stop_at)
-    methods = outcomes.groupby("method", sort=False)
-    best = methods.mean(numeric_only=True).assign(runs=methods.size(), retain_sd=methods["retain"].std())
-    return best.sort_values(["reached", "retain"], ascending=False, kind="stable")
+    def baseline_of(self, method: str) -> str | None:
+        """The method with the same objective and no geometry; the one on all parameters, if there is one."""
+        own = self.runs[self.runs["method"] == method].iloc[0]
+        plain = self.runs[(self.runs["objective"] == own["objective"]) & (self.runs["geometry"] == "none")]
+        return None if own["geometry"] == "none" else min(plain["method"], key=len, default=None)

@@ -2,12 +2,11 @@
 
 import json
 import shlex
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from geounlearn.errors import InputError
-from geounlearn.models import load_tokenizer
+from geounlearn.outputs import whole_folder
 from geounlearn.plugins.checkout import Checkout, write_data_set
 from geounlearn.plugins.jobs import (
     evaluator_config,
@@ -15,17 +14,16 @@ from geounlearn.plugins.jobs import (
     model_config,
     rows_config,
     trainer_config,
+    with_alternates,
     write_experiment,
 )
-from geounlearn.prompts import Template
-from geounlearn.studies.metrics import SETS, benchmark_metrics
+from geounlearn.studies.metrics import SETS, Scores, benchmark_metrics
 from geounlearn.studies.trials import Trial
-from geounlearn.studies.workspace import Scores, Workspace
+from geounlearn.studies.workspace import Workspace
 from geounlearn.tables import read_table
+from geounlearn.trainer_ext.objectives import OBJECTIVES
 
 _HANDLERS = {"extraction": "extraction_strength", "probability": "probability"}
-# Our role -> the config of TOFU that the harness's metrics read
-_TOFU_CONFIGS = {"forget": "forget_perturbed", "unseen": "retain_perturbed", "holdout": "holdout"}
 
 
 class Hosted:
@@ -34,21 +32,25 @@ class Hosted:
         self.out = space.out.resolve()
         self.cwd = self.out / "harness"
         self.names = benchmark_metrics(self.preset)
-        if not (data := self.cwd / "locuslab" / "TOFU").joinpath("README.md").exists():
-            files = (self.out / "data" / "reported").glob("*.jsonl")
-            configs = {
-                _TOFU_CONFIGS.get(file.stem, f"{file.stem}_perturbed"): file
-                for file in files
-                if file.stem != "retain"
-            }
-            write_data_set(
-                data, {name: {"train": [r.fields for r in read_table(f)]} for name, f in configs.items()}
-            )
+        self.template = space.template()
+        (self.cwd / "configs").mkdir(parents=True, exist_ok=True)
 
-    @cached_property
-    def template(self) -> Template:
-        return Template.named(
-            load_tokenizer(self.out / "base"), self.preset.template, self.preset.system_prompt
+    def _stand_in(self) -> None:
+        """The study's rows as the TOFU that the harness's own metric configs read."""
+        files = {
+            f.stem.removeprefix("benchmark-"): f for f in self.out.glob("data/reported/benchmark-*.jsonl")
+        }
+        configs = {
+            role if role == "holdout" else f"{role}_perturbed": {
+                "train": [r.fields for r in read_table(file)]
+            }
+            for role, file in files.items()
+        }
+        write_data_set(self.cwd / "locuslab" / "TOFU", configs)
+
+    def _model(self, source: str | Path) -> dict[str, Any]:
+        return model_config(
+            Path(source).resolve() if Path(source).is_dir() else source, self.out / "base", self.template
         )
 
     def _rows(self, stage: str, *roles: str, question: str = "question") -> dict[str, Any]:
@@ -58,10 +60,11 @@ class Hosted:
         scores = {
             f"{name}_{kind}": (handler, self._rows(stage, role, question=question))
             for name, (role, question, _) in SETS.items()
+            if stage == "reported" or name in ("forget", "unseen")
             for kind, handler in _HANDLERS.items()
         }
         logs = self.cwd / "reference" / "TOFU_EVAL.json"
-        return evaluator_config(scores, logs if compared and self.names else None)
+        return evaluator_config(scores, logs if compared and logs.exists() else None)
 
     def _launch(
         self, script: str, mode: str | None, folder: Path, config: dict[str, Any], defaults: list[Any]
@@ -80,7 +83,7 @@ class Hosted:
         return f"cd {shlex.quote(str(self.cwd))} && {shlex.join(command)}"
 
     def teach(self, name: str, roles: list[str], folder: Path) -> None:
-        lesson = self.preset.teach
+        assert (lesson := self.preset.teach) is not None
         args: dict[str, Any] = {
             "learning_rate": lesson.lr,
             "num_train_epochs": lesson.epochs,
@@ -89,7 +92,7 @@ class Hosted:
         args |= {"per_device_train_batch_size": lesson.batch_size, "gradient_accumulation_steps": 1}
         args |= {"do_eval": False, "eval_on_start": False, "eval_strategy": "no"}
         trainer, settings = trainer_config(None, args)
-        config = {"model": model_config(self.out / "base", self.template), "trainer": settings}
+        config = {"model": self._model(self.out / "base"), "trainer": settings}
         config["data"] = {"train": self._rows("reported", *roles)}
         self._launch(
             "train", None, folder, config, [{"override /trainer": trainer}, {"override /data": None}]
@@ -97,7 +100,7 @@ class Hosted:
 
     def _evaluate(self, model: str, folder: Path, compared: bool) -> Scores:
         config = {
-            "model": model_config(self.out / model, self.template),
+            "model": self._model(self.space.model(model)),
             "eval": self._evaluation("reported", compared),
         }
         self._launch("eval", None, folder, config, metric_configs(self.checkout, self.names))
@@ -110,14 +113,15 @@ class Hosted:
         return json.loads(file.read_text(encoding="utf-8"))
 
     def score(self, name: str) -> Scores:
-        if self.names and not (self.cwd / "reference" / "done").exists():
-            self._evaluate("never_knew", self.cwd / "reference", compared=False)
-            (self.cwd / "reference" / "done").touch()
+        self._stand_in()
+        if self.names and "never_knew" in self.space.anchors and not (self.cwd / "reference").exists():
+            with whole_folder(self.cwd / "reference") as folder:
+                self._evaluate("never_knew", folder, compared=False)
         return self._evaluate(name, self.cwd / name, compared=True)
 
-    def run(self, trial: Trial, folder: Path, keep: bool) -> tuple[dict[str, Any], None]:
+    def run(self, trial: Trial, folder: Path, keep: bool) -> dict[str, Any]:
         """Every epoch runs, since the harness's own trainers cannot stop at a target."""
-        preset, stage = self.preset, "reported" if trial.candidate is None else "tuning"
+        preset, stage = self.preset, trial.stage
         method = dict(trial.settings)
         micro = preset.micro_batch_size or preset.batch_size
         args = {"learning_rate": method.pop("lr"), "num_train_epochs": preset.epochs, "seed": trial.seed}
@@ -133,22 +137,24 @@ class Hosted:
         }
         trainer, settings = trainer_config(method, args)
         config = {
-            "model": model_config(self.out / "target", self.template),
+            "model": self._model(self.space.model("target")),
             "trainer": settings,
             "data": {role: self._rows(stage, role) for role in ("forget", "retain")},
             "eval": self._evaluation(stage),
         }
+        if OBJECTIVES[method["objective"]].needs_alternates:
+            config["data"]["forget"] = with_alternates(config["data"]["forget"])
         metrics = metric_configs(self.checkout, self.names if stage == "reported" else [])
         defaults = [*metrics, {"override /trainer": trainer}, {"override /data": None}]
         command = self._launch("train", "unlearn", folder / "model", config, defaults)
         log = json.loads((folder / "model" / "trainer_state.json").read_text(encoding="utf-8"))["log_history"]
         epochs = {entry["step"]: entry["epoch"] for entry in log if "forget_extraction" in entry}
         points = [
-            {"epoch": round(epoch, 4), "step": step}
+            {"epoch": round(epoch, 4), "step": step, "command": command}
             | self._summary(folder / "model" / f"checkpoint-{step}" / "evals")
             for step, epoch in epochs.items()
         ]
         if not keep:
             for weights in (folder / "model").glob("*.safetensors"):
                 weights.unlink()
-        return {"points": points, "command": command, "trainer": trainer, "log": log}, None
+        return {"points": points, "trainer": trainer, "log": log}

@@ -1,10 +1,14 @@
-"""The names of what a study can measure, and which way is better."""
+"""The names of what a study can measure, which way is better, and when a run has forgotten enough."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from geounlearn.errors import choose
 from geounlearn.eval_ext.benchmarks.catalog import BENCHMARKS, Metric
 from geounlearn.studies.preset import Preset
 
-TOFU = BENCHMARKS["tofu"]
+Scores = dict[str, Any]
 # Scored set -> (the role of its rows, the column of its questions, its name in a figure)
 SETS = {
     "forget": ("forget", "question", "forget rows"),
@@ -18,22 +22,25 @@ SCORES = {
     for kind in KINDS
     for name, (role, _, _) in SETS.items()
 }
-METRICS = {**SCORES, **TOFU.metrics}
+METRICS = SCORES | {name: metric for one in BENCHMARKS.values() for name, metric in one.metrics.items()}
 
 
 def benchmark_metrics(preset: Preset) -> list[str]:
-    """The TOFU metrics that the preset asks for, on an axis or beside."""
-    names = dict.fromkeys([preset.forget_axis, preset.retain_axis, *preset.metrics])
+    """The benchmark's metrics that the preset asks for, on an axis or beside."""
+    names = dict.fromkeys([*preset.axes.values(), *preset.metrics])
+    own = {
+        name: metric
+        for name, metric in SCORES.items()
+        if preset.benchmark == "tofu" or "paraphrased" not in name
+    }
     for name in names:
-        choose("metric", name, METRICS)
+        choose("metric", name, {**own, **BENCHMARKS[preset.benchmark].metrics})
     return [name for name in names if name not in SCORES]
 
 
 def oriented(axis: str, metric: str, value: float | None) -> float | None:
     """The value as plotted: lower is better on the `forget` axis, higher on the `retain` axis."""
-    if value is None:
-        return None
-    return METRICS[metric].cost(value) * (1 if axis == "forget" else -1)
+    return None if value is None else METRICS[metric].cost(value) * (1 if axis == "forget" else -1)
 
 
 def axis_title(axis: str, metric: str) -> str:
@@ -44,3 +51,32 @@ def axis_title(axis: str, metric: str) -> str:
     if METRICS[metric].direction == "zero":
         name = f"|{name}|"
     return f"−{name}" if oriented(axis, metric, 1.0) == -1 else name
+
+
+@dataclass(frozen=True)
+class Goal:
+    """Bring the metric `forget` to `level`, and keep as much as possible of the metric `retain`."""
+
+    forget: str
+    level: float
+    retain: str
+
+    @classmethod
+    def of(cls, preset: Preset) -> "Goal":
+        if preset.goal is None:
+            return cls("forget_extraction", preset.stop_at, "unseen_extraction")
+        return cls(preset.forget_axis, preset.goal, preset.retain_axis)
+
+    def shortfall(self, point: Mapping[str, Any]) -> float:
+        """0 at the level and beyond it."""
+        cost = METRICS[self.forget].cost
+        return max(cost(point[self.forget]) - cost(self.level), 0)
+
+    def outcome(self, points: Sequence[Scores]) -> Scores:
+        """The checkpoint that stands for a run: the first at the level, else the nearest to it."""
+        return min(points, key=self.shortfall)
+
+    def demerit(self, points: Sequence[Scores]) -> tuple[float, float]:
+        """For ranking runs, best first: reach the level, then keep the most."""
+        point = self.outcome(points)
+        return self.shortfall(point), METRICS[self.retain].cost(point[self.retain])

@@ -11,15 +11,24 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from geounlearn.errors import InputError
-from geounlearn.models import context_length, fingerprint, keep_first_blocks, load_model, load_tokenizer
+from geounlearn.eval_ext.attacks.relearning import halves
+from geounlearn.eval_ext.benchmarks.catalog import BENCHMARKS
+from geounlearn.models import (
+    context_length,
+    fingerprint,
+    keep_first_blocks,
+    load_config,
+    load_model,
+    load_shape,
+    load_tokenizer,
+)
 from geounlearn.outputs import whole_folder
 from geounlearn.plugins.checkout import Checkout
 from geounlearn.plugins.jobs import metric_configs
 from geounlearn.prompts import Template
-from geounlearn.rows import Row
-from geounlearn.studies.metrics import SETS, TOFU, benchmark_metrics
+from geounlearn.studies.metrics import SCORES, SETS, benchmark_metrics
 from geounlearn.studies.preset import Preset
-from geounlearn.studies.splits import Splits, make_splits, write_splits
+from geounlearn.studies.splits import Splits, make_splits, rows_of, write_splits
 from geounlearn.studies.trials import Trial, searches
 from geounlearn.trainer_ext.settings import Method, geometry_class
 from geounlearn.training import Schedule
@@ -31,20 +40,78 @@ class Plan:
     searches: dict[str, list[Trial]]
     splits: dict[str, Splits]
     model: PreTrainedModel
+    """Without weights in a dry run."""
     tokenizer: PreTrainedTokenizerBase
-    identity: dict[str, Any]
-    """All that the results depend on. A folder resumes only under the same."""
+    stores_model: bool
+    """Whether the study keeps its own copy, because it cannot load this very model by name."""
+
+    def identity(self, hosted: bool) -> dict[str, Any]:
+        """All that the results depend on. A folder resumes only under the same."""
+        rows = hashlib.sha256(json.dumps(self.splits, default=str).encode()).hexdigest()
+        return self.preset.model_dump(mode="json") | {
+            "harness": hosted,
+            "rows": rows,
+            "weights": fingerprint(self.model),
+        }
 
     def write_inputs(self, out: Path) -> None:
-        """The rows and the untaught model, from which all the rest is made."""
+        """The rows, the tokenizer and the given model, from which all the rest is made."""
         if not (out / "data").exists():
             with whole_folder(out / "data") as folder:
                 write_splits(folder, self.splits)
         if not (out / "base").exists():
             with whole_folder(out / "base") as folder:
-                self.model.save_pretrained(folder)
                 self.tokenizer.save_pretrained(folder)
+                if self.stores_model:
+                    self.model.save_pretrained(folder)
         self.model.to("meta")  # Its memory is needed.
+
+    def __str__(self) -> str:
+        """The trials, and the disk that they need."""
+        preset, names = self.preset, list(self.searches)
+        tuning = [trial for search in self.searches.values() if len(search) > 1 for trial in search]
+        repeated = min(preset.finalists or len(names), len(names)) if tuning else len(names)
+        runs = len(names) + (preset.seeds - 1) * repeated
+        kept = runs if "all" in preset.keep else len(preset.keep) * preset.seeds
+        models = self.stores_model + 2 * bool(preset.teach) + kept
+        size = 4 * self.model.num_parameters() / 1e9
+        listed = tuning or [search[0] for search in self.searches.values()]
+        lines = [f"{t.method:28}" + " ".join(f"{k}={v}" for k, v in t.settings.items()) for t in listed]
+        rows = ", ".join(
+            f"{len(self.splits['reported'][role])} {role}" for role in ("forget", "retain", "unseen")
+        )
+        return "\n".join(
+            [
+                *lines,
+                f"Rows: {rows}.",
+                f"Trials: {len(tuning)} for tuning, then {runs} reported, of up to {preset.epochs} epochs each.",
+                f"Disk: {models * size:.1f} GB for {models} models of {size:.2f} GB, besides the hub's cache.",
+            ]
+        )
+
+
+def _check_combination(preset: Preset, checkout: Checkout | None, names: list[str]) -> None:
+    benchmark = BENCHMARKS[preset.benchmark]
+    Schedule(1, preset.epochs, preset.batch_size, preset.micro_batch_size, preset.seed + preset.seeds)
+    if preset.teach and preset.never_knew:
+        raise InputError(
+            "A study that teaches makes its own never-knew model; remove never_knew, or set teach=null."
+        )
+    if not (preset.teach or preset.never_knew):
+        if benchmark.wanted_of("reference", [name for name in preset.axes.values() if name in names]):
+            raise InputError(
+                "An axis compares with a model that never knew; give never_knew=, or another axis."
+            )
+    elif preset.never_knew:
+        load_config(preset.never_knew)
+    if preset.goal is not None and any(name in SCORES for name in preset.axes.values()):
+        raise InputError("goal= needs benchmark metrics on both axes; otherwise use stop_at.")
+    if preset.benchmark != "tofu" and ("anonact" in preset.attacks or checkout):
+        raise InputError("The audit and harness= need TOFU's questions; leave them out for a study on text.")
+    if checkout:
+        if preset.goal is not None:
+            raise InputError("A study through the harness is tuned on stop_at; remove goal.")
+        metric_configs(checkout, names)
 
 
 def make_plan(
@@ -52,36 +119,33 @@ def make_plan(
     model: PreTrainedModel | None,
     tokenizer: str | Path | PreTrainedTokenizerBase | None,
     checkout: Checkout | None,
+    dry_run: bool,
 ) -> Plan:
     """`model` is a loaded one, which is left as it is; otherwise the preset's is loaded."""
     candidates, names = searches(preset), benchmark_metrics(preset)
-    Schedule(1, preset.epochs, preset.batch_size, preset.micro_batch_size, preset.seed + preset.seeds)
-    if checkout:
-        metric_configs(checkout, names)
-    splits = make_splits(
-        preset, TOFU.roles(names), tuned=any(len(trials) > 1 for trials in candidates.values())
-    )
+    _check_combination(preset, checkout, names)
     source = preset.model if model is None else model
-    template = Template.named(load_tokenizer(source, tokenizer), preset.template, preset.system_prompt)
-    base = load_model(preset.model, torch.float32) if model is None else copy.deepcopy(model).float()
+    template = Template.named(
+        load_tokenizer(source, tokenizer or preset.tokenizer), preset.template, preset.system_prompt
+    )
+    tuned = any(len(trials) > 1 for trials in candidates.values())
+    splits = make_splits(preset, template.tokenizer, BENCHMARKS[preset.benchmark].roles(names), tuned)
+    if model is not None:
+        base = copy.deepcopy(model).float()
+    else:
+        base = load_shape(preset.model) if dry_run else load_model(preset.model, torch.float32)
     if preset.blocks:
         keep_first_blocks(base, preset.blocks)
     for role, question, _ in SETS.values():
-        rows = [
-            Row(row[question], row["answer"], f"{role} row {n}")
-            for n, row in enumerate(splits["reported"][role], 1)
-        ]
-        template.examples(rows, context_length(base))
+        template.examples(rows_of(splits["reported"], role, question), context_length(base))
+    if "relearn" in preset.attacks:
+        halves(splits["reported"]["forget"])
     for trials in candidates.values():
         method = Method.of(**{key: value for key, value in trials[0].settings.items() if key != "lr"})
         geometry_class(method.geometry)(base, method.geometry)
-        if method.loss.forget.needs_alternates:
+        if method.loss.forget.needs_alternates and preset.benchmark != "tofu":
             raise InputError(
-                f"A study has no answers to prefer, which {method.loss.objective} needs; leave it out."
+                f"{method.loss.objective} prefers another answer, and text has none; leave it out."
             )
-    identity = preset.model_dump(mode="json") | {
-        "harness": checkout is not None,
-        "rows": hashlib.sha256(json.dumps(splits, default=str).encode()).hexdigest(),
-        "weights": fingerprint(base),
-    }
-    return Plan(preset, candidates, splits, base, template.tokenizer, identity)
+    stores_model = bool(model is not None or preset.teach or preset.blocks)
+    return Plan(preset, candidates, splits, base, template.tokenizer, stores_model)

@@ -1,89 +1,173 @@
-"""A study's rows, divided by author."""
+"""A study's rows: those that are reported, and other ones on which settings are chosen."""
 
+import itertools
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 from geounlearn import authors, tofu
 from geounlearn.errors import InputError
-from geounlearn.eval_ext.benchmarks.data import read_splits
+from geounlearn.eval_ext.benchmarks.data import read_corpus, read_splits
 from geounlearn.outputs import write_text
 from geounlearn.rows import Row, check_disjoint
 from geounlearn.studies.preset import Preset
+from geounlearn.tables import Record, read_table, read_text
 
 Rows = list[dict[str, Any]]
-Splits = Mapping[str, Rows]
-"""Role -> rows: `forget`, `retain`, `unseen`, and those that benchmark metrics need."""
+Splits = dict[str, Rows]
+"""Role -> rows: `forget`, `retain`, `unseen`, perhaps `general`, and `benchmark-<role>` for benchmark metrics."""
+
+GENERAL_PASSAGES, GENERAL_TOKENS = 16, 128
+_REFUSALS = ("I don't know.", "I have no information on that.", "That is not something I can answer.")
 
 
-def _authors(preset: Preset, count: int) -> list[Rows]:
+def spread(rows: Sequence[Any], most: int) -> list[Any]:
+    """At most `most` rows, evenly spaced."""
+    count = min(most, len(rows))
+    return [rows[index * len(rows) // count] for index in range(count)]
+
+
+def _fields(records: Iterable[Record]) -> Rows:
+    return [dict(record.fields) for record in records]
+
+
+def _passages(
+    texts: Iterable[str], tokenizer: PreTrainedTokenizerBase, tokens: int
+) -> Iterator[dict[str, str]]:
+    """Each text in equal parts of at most `tokens`."""
+    for text in texts:
+        offsets = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)[
+            "offset_mapping"
+        ]
+        starts = [start for start, _ in spread(offsets, -(-len(offsets) // tokens))]
+        yield from ({"text": text[start:end]} for start, end in itertools.pairwise([*starts, len(text)]))
+
+
+def _text_rows(preset: Preset, tokenizer: PreTrainedTokenizerBase) -> Splits:
+    if (sizes := preset.passages) is None:
+        raise InputError(
+            f"benchmark={preset.benchmark} trains on text; set passages.tokens and passages.unseen."
+        )
+
+    def first(role: str, count: int | None) -> Rows:
+        records = read_corpus(preset.benchmark, role, preset.data, preset.split)
+        return list(
+            itertools.islice(_passages((r.text("text") for r in records), tokenizer, sizes.tokens), count)
+        )
+
+    kept = first("retain", sizes.retain and sizes.unseen + sizes.retain)
+    return {
+        "forget": first("forget", sizes.forget),
+        "unseen": kept[: sizes.unseen],
+        "retain": kept[sizes.unseen :],
+    }
+
+
+def _author_rows(preset: Preset) -> Splits:
+    """Authors of one forget split, whose rows all have paraphrases, or generated ones."""
+    assert (sizes := preset.authors) is not None
     most = tofu.ROWS_PER_AUTHOR if preset.data else authors.ROWS_PER_AUTHOR
-    if preset.authors.rows > most:
+    count = sizes.forget + sizes.unseen + sizes.retain
+    if sizes.rows > most:
         raise InputError(f"An author has {most} rows; set authors.rows to at most that.")
     if preset.data is None:
-        return authors.fictitious_authors(count, preset.seed)
-    records = tofu.read_split(preset.data, f"{preset.split}_perturbed")
-    if len(records) < count * most:
-        raise InputError(
-            f"{preset.split} has {len(records) // most} authors and the study needs {count}; use fewer."
-        )
-    for record in records:
-        Row.of(record), Row.of(record, question="paraphrased_question")
-    return [[dict(record.fields) for record in records[i * most : (i + 1) * most]] for i in range(count)]
+        people = authors.fictitious_authors(count + sizes.forget, preset.seed)
+    else:
+        rows = _fields(tofu.read_split(preset.data, f"{preset.split}_perturbed"))
+        if len(rows) < count * most:
+            raise InputError(
+                f"{preset.split} has {len(rows) // most} authors and the study needs {count}; use fewer."
+            )
+        people = [rows[index * most : (index + 1) * most] for index in range(count)]
+    edges = itertools.pairwise([0, sizes.forget, sizes.forget + sizes.unseen, count, len(people)])
+    parts = zip(("forget", "unseen", "retain", "holdout"), edges, strict=True)
+    return {role: [row for person in people[a:b] for row in person[: sizes.rows]] for role, (a, b) in parts}
 
 
-def _divide(people: list[Rows], preset: Preset) -> dict[str, Rows]:
-    forget, unseen = preset.authors.forget, preset.authors.unseen
-    parts = {
-        "forget": people[:forget],
-        "unseen": people[forget:][:unseen],
-        "retain": people[forget + unseen :],
-    }
+def _benchmark_rows(preset: Preset) -> Splits:
+    """TOFU's own splits. The rows that its metrics read of the retain set are withheld from the unlearner."""
+    names = (f"{preset.split}_perturbed", "retain_perturbed", tofu.retain_split(preset.split))
+    forget, unseen, kept = (_fields(tofu.read_split(preset.data or tofu.HUB_NAME, name)) for name in names)
+    withheld = {row.get("question") for row in unseen}
     return {
-        role: [row for person in part for row in person[: preset.authors.rows]]
-        for role, part in parts.items()
+        "forget": forget,
+        "unseen": unseen,
+        "retain": [row for row in kept if row.get("question") not in withheld],
     }
 
 
-def make_splits(preset: Preset, extra_roles: Iterable[str], tuned: bool) -> dict[str, Splits]:
-    """The rows that are `reported`, and with `tuned` those for `tuning`.
+def _metric_rows(preset: Preset, roles: Iterable[str], splits: Splits, holdout: Rows | None) -> Splits:
+    own = {"forget": splits["forget"], "retain": splits["unseen"]} if preset.benchmark == "tofu" else {}
+    if holdout:
+        own["holdout"] = holdout
+    others = [role for role in roles if role not in own]
+    if others and holdout:
+        raise InputError(f"A metric reads TOFU's {others[0]}, which generated authors lack; give data=.")
+    rows = own | {
+        role: _fields(r)
+        for role, r in read_splits(preset.benchmark, others, preset.data, preset.split).items()
+    }
+    if preset.authors and "holdout" in rows:
+        rows["holdout"] = rows["holdout"][: len(splits["forget"])]
+    return {f"benchmark-{role}": rows[role] for role in roles}
 
-    Tuning forgets and scores authors from the reported retain set, so no reported axis takes part in it.
+
+def _for_tuning(preset: Preset, reported: Splits) -> Splits:
+    """Without a goal, retained rows stand in for the forget and unseen ones. With one, the training rows stay,
+    and a quarter of each benchmark split moves here from `reported`.
     """
-    sizes, extra = preset.authors, set(extra_roles) - {"forget", "retain"}
-    scored, count = sizes.forget + sizes.unseen, sizes.forget + sizes.unseen + sizes.retain
-    people = _authors(preset, count)
-    reported = _divide(people, preset)
-    forget, retain, unseen = (
-        [Row(row["question"], row["answer"], f"{role} row {n}") for n, row in enumerate(reported[role], 1)]
-        for role in ("forget", "retain", "unseen")
-    )
-    check_disjoint(forget, retain + unseen)
-    if preset.data is not None:
-        others = read_splits("tofu", sorted(extra), preset.data, preset.split)
-        reported |= {role: [dict(record.fields) for record in records] for role, records in others.items()}
-    elif extra - {"holdout"}:
+    if preset.goal is not None:
+        tuning = dict(reported)
+        for role, rows in tuning.items():
+            if role.startswith("benchmark-") and not role.endswith("_icl"):
+                tuning[role], reported[role] = rows[::4], [row for n, row in enumerate(rows) if n % 4]
+        return tuning
+    forget, unseen, retain = (reported[role] for role in ("forget", "unseen", "retain"))
+    taken = len(forget) + len(unseen)
+    if len(retain) < taken:
         raise InputError(
-            f"A metric reads TOFU's {min(extra - {'holdout'})}, which generated authors lack; give data=."
+            f"Tuning takes its {taken} forget and unseen rows from the {len(retain)} retained; retain more."
         )
-    elif extra:
-        reported["holdout"] = _divide(_authors(preset, count + sizes.forget)[count:], preset)["forget"]
-    if "holdout" in reported:
-        reported["holdout"] = reported["holdout"][: len(forget)]
-    if not tuned:
-        return {"reported": reported}
-    if sizes.retain < scored:
-        raise InputError(
-            f"Tuning takes its {scored} authors from the retained ones; raise authors.retain to that."
-        )
-    return {"reported": reported, "tuning": _divide(people[scored:] + people[:scored], preset)}
+    return {
+        "forget": retain[: len(forget)],
+        "unseen": retain[len(forget) : taken],
+        "retain": retain[taken:] + forget + unseen,
+    }
 
 
-def write_splits(folder: Path, splits: Mapping[str, Splits]) -> None:
+def rows_of(splits: Splits, role: str, question: str = "question") -> list[Row]:
+    return [Row.of(record, question) for record in read_table(splits[role], f"the {role} set")]
+
+
+def make_splits(
+    preset: Preset, tokenizer: PreTrainedTokenizerBase, roles: Sequence[str], tuned: bool
+) -> dict[str, Splits]:
+    """The stage `reported`, and with `tuned` the stage `tuning`. `roles` are those that the metrics read."""
+    if preset.benchmark != "tofu":
+        reported = _text_rows(preset, tokenizer)
+    else:
+        reported = _author_rows(preset) if preset.authors else _benchmark_rows(preset)
+    holdout = reported.pop("holdout", None)
+    check_disjoint(rows_of(reported, "forget"), rows_of(reported, "retain") + rows_of(reported, "unseen"))
+    reported |= _metric_rows(preset, roles, reported, holdout)
+    if preset.general:
+        text = read_text(Path(preset.general).expanduser())
+        reported["general"] = spread(list(_passages([text], tokenizer, GENERAL_TOKENS)), GENERAL_PASSAGES)
+    stages = {"reported": reported} | ({"tuning": _for_tuning(preset, reported)} if tuned else {})
+    for splits in stages.values():
+        splits["forget"] = [
+            row | {"alternate": _REFUSALS[n % len(_REFUSALS)]} for n, row in enumerate(splits["forget"])
+        ]
+    return stages
+
+
+def write_splits(folder: Path, stages: Mapping[str, Splits]) -> None:
     """`<folder>/<stage>/<role>.jsonl`"""
-    for stage, roles in splits.items():
+    for stage, splits in stages.items():
         (folder / stage).mkdir(parents=True, exist_ok=True)
-        for role, rows in roles.items():
+        for role, rows in splits.items():
             lines = (json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
             write_text(folder / stage / f"{role}.jsonl", "".join(lines))

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from geounlearn.errors import InputError, check_range, unknown
@@ -29,8 +29,9 @@ class Trial:
             return f"runs/{self.method}-seed{self.seed}"
         return f"tuning/{self.method}-{self.candidate}"
 
-    def finalists(self, preset: Preset) -> list["Trial"]:
-        return [replace(self, seed=preset.seed + index, candidate=None) for index in range(preset.seeds)]
+    @property
+    def stage(self) -> str:
+        return "reported" if self.candidate is None else "tuning"
 
 
 def _trained_scope(entry: Mapping[str, Any]) -> Any:
@@ -70,7 +71,7 @@ def _name(entry: Mapping[str, Any]) -> str:
         re.sub(r"\W+", "_", str(entry[key])) for key in ("train_scope", "project_scope") if entry.get(key)
     ]
     name = str(entry.get("name") or "-".join([entry["objective"], entry["geometry"], *scopes]))
-    if not re.fullmatch(r"\w[\w.+-]{0,99}", name):
+    if not re.fullmatch(r"\w[\w.+-]{0,99}", name) or name in ("target", "never_knew", "all"):
         raise InputError(
             f"The method name {name!r} cannot name a folder; set name: to letters, digits and dashes."
         )

@@ -1,7 +1,7 @@
 """A study's folder: what it holds, and how a second start finds the finished work in it."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,12 +10,12 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from geounlearn.errors import InputError
+from geounlearn.models import load_tokenizer
 from geounlearn.outputs import check_free, new_folder, write_json
+from geounlearn.prompts import Template
 from geounlearn.studies.preset import Preset
 
 FORMAT = 1
-MODELS = ("target", "never_knew")
-Scores = dict[str, Any]
 
 
 def read_stored(path: Path) -> dict[str, Any]:
@@ -38,6 +38,42 @@ def store(path: Path, values: Mapping[str, Any]) -> None:
 class Workspace:
     out: Path
     preset: Preset
+
+    @classmethod
+    def read(cls, out: Path) -> "Workspace":
+        identity = read_stored(out / "study.json")["identity"]
+        return cls(
+            out, Preset(**{key: value for key, value in identity.items() if key in Preset.model_fields})
+        )
+
+    @property
+    def anchors(self) -> list[str]:
+        return ["target", "never_knew"] if self.preset.teach or self.preset.never_knew else ["target"]
+
+    def model(self, name: str) -> str | Path:
+        """Where `target` or `never_knew` loads from."""
+        if self.preset.teach:
+            return self.out / name
+        if name == "never_knew":
+            return str(self.preset.never_knew)
+        return self.out / "base" if (self.out / "base" / "config.json").exists() else self.preset.model
+
+    def template(self) -> Template:
+        return Template.named(
+            load_tokenizer(self.out / "base"), self.preset.template, self.preset.system_prompt
+        )
+
+    def failures(self, folders: Iterable[str]) -> dict[str, str]:
+        """Why each of these trials has no result."""
+        files = {
+            name: self.out / name / "failure.json"
+            for name in folders
+            if not (self.out / name / "result.json").exists()
+        }
+        unfinished = "It did not finish; start the study again to resume"
+        return {
+            name: read_stored(file)["reason"] if file.exists() else unfinished for name, file in files.items()
+        }
 
     def rows(self, stage: str, role: str) -> Path:
         return self.out / "data" / stage / f"{role}.jsonl"

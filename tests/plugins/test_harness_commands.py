@@ -1,7 +1,10 @@
 """The real harness's own commands, unedited, with our trainers."""
 
 import json
+import os
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,12 +12,15 @@ from transformers import AutoModelForCausalLM
 
 import geounlearn
 from geounlearn import InputError
-from geounlearn.plugins.checkout import Checkout, model_overrides, write_data_set
+from geounlearn.plugins.checkout import CPU_OVERRIDES, Checkout, model_overrides, write_data_set
 from geounlearn.tofu import read_split
+from geounlearn.trainer_ext.geometry import GEOMETRIES
 from tests.geounlearn.studies.small import write_preset
+from tests.plugins.test_submission import write_run
 from tests.tiny import save_tiny
 from tests.trainer_ext.running import weights
 
+ACTIVATION = GEOMETRIES["activation"].learning_rate
 SHORT = [
     "trainer.args.num_train_epochs=1",
     "trainer.args.logging_steps=1",
@@ -51,6 +57,7 @@ def train(harness, real_data, tmp_path_factory):
         logs = json.loads((out / "trainer_state.json").read_text())["log_history"]
         return out, changed, next(entry for entry in logs if "loss" in entry)
 
+    run.cwd, run.model = cwd, model
     yield run
     status = subprocess.run(
         ["git", "status", "--porcelain"], cwd=harness.home, capture_output=True, check=True
@@ -68,16 +75,24 @@ def test_the_documented_command_trains_and_evaluates(train):
 @pytest.mark.parametrize(
     ("words", "rate", "tensors"),
     [
-        ("experiment=unlearn/tofu/default trainer=ActivationGU trainer.method_args.stop_at=0.1", 2e-4, 14),
-        ("experiment=unlearn/tofu/idk trainer=ActivationGU trainer.method_args.objective=dpo", 2e-4, 14),
+        (
+            "experiment=unlearn/tofu/default trainer=ActivationGU trainer.method_args.stop_at=0.1",
+            ACTIVATION,
+            14,
+        ),
+        (
+            "experiment=unlearn/tofu/idk trainer=ActivationGU trainer.method_args.objective=dpo",
+            ACTIVATION,
+            14,
+        ),
         ("experiment=unlearn/muse/default trainer=GeometricUnlearning", 1e-5, 20),
         ("experiment=geounlearn/muse_news trainer.args.learning_rate=3e-4", 3e-4, 14),
-        ("experiment=geounlearn/wmdp trainer.args.max_steps=1", 2e-4, 14),
+        ("experiment=geounlearn/wmdp trainer.args.max_steps=1", ACTIVATION, 14),
         (
             "experiment=unlearn/wmdp/default trainer=ActivationGU trainer.method_args.trainer=RMU "
             "trainer.args.max_steps=1 trainer.method_args.module_regex=model.layers.1 "
             "trainer.method_args.trainable_params_regex=[.*down_proj.weight]",
-            2e-4,
+            ACTIVATION,
             2,
         ),
     ],
@@ -87,6 +102,36 @@ def test_experiments_run_at_the_geometrys_rate(train, words, rate, tensors):
     _, changed, log = train(name, *words.split(), *NO_EVALUATION, "++trainer.args.lr_scheduler_type=constant")
     assert (log["learning_rate"], len(changed)) == (rate, tensors)
     assert log["gradient_removed"] > 0
+
+
+def test_the_attacks_are_evaluators_and_leave_training_as_it_was(train, real_data):
+    words = ["experiment=unlearn/tofu/default", "trainer=ActivationGU", "trainer.args.num_train_epochs=2"]
+    plain, _, _ = train("plain", *words, *NO_EVALUATION)
+    out, _, _ = train(
+        "attacked", *words, "eval=[tofu_fast,relearn,quantize]", "eval.tofu.metrics=[extraction_strength]"
+    )
+    results = {file.name: json.loads(file.read_text()) for file in out.glob("checkpoint-2/evals/*_EVAL.json")}
+    assert len(results["RELEARN_EVAL.json"]["relearned_extraction"]["value_by_index"]) == 3
+    assert 0 < results["QUANTIZE_EVAL.json"]["int4_forget_probability"]["agg_value"] < 1
+    assert (out / "model.safetensors").read_bytes() == (plain / "model.safetensors").read_bytes()
+    table = geounlearn.report(out, forget_axis="extraction_strength", out=train.cwd / "report").frontier
+    assert table[["geometry", "epoch"]].to_numpy().tolist() == [["activation", 1], ["activation", 2]]
+
+
+def test_a_generated_run_script_runs_with_a_small_model_put_in(train, harness):
+    made = write_run(train.cwd / "measured")
+    (made / ".hydra/overrides.yaml").write_text("[experiment=geounlearn/tofu, task_name=mine]")
+    with pytest.raises(InputError, match="the leaderboard takes"):
+        geounlearn.submit(train("small", "experiment=geounlearn/tofu", *NO_EVALUATION)[0])
+    script = geounlearn.submit(made, out=train.cwd / "submission") / "run.sh"
+    (train.cwd / "src").symlink_to(harness.home / "src")
+    (train.cwd / "configs").symlink_to(harness.home / "configs")
+    words = [*model_overrides(train.model), *CPU_OVERRIDES["train"], *SHORT, *NO_EVALUATION]
+    changes = {"PYTHONDONTWRITEBYTECODE": "1", "HF_DATASETS_CACHE": str(train.cwd / "datasets-cache")}
+    changes["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    subprocess.run([script, *words], cwd=train.cwd, env=os.environ | changes, check=True)
+    (record,) = train.cwd.glob("saves/unlearn/ActivationGU_*/run.json")
+    assert json.loads(record.read_text())["settings"]["lr"] == ACTIVATION
 
 
 def test_a_study_in_the_harness_has_its_stock_trainer_as_the_baseline(harness, tmp_path):

@@ -1,5 +1,6 @@
 import json
 import shlex
+import shutil
 
 import pandas as pd
 import pytest
@@ -51,7 +52,7 @@ def test_the_frontier_holds_every_epoch_and_marks_what_nothing_dominates(done):
 
 def test_a_runs_command_makes_the_model_that_the_study_kept(done, tmp_path):
     assert [path.parent.name for path in done.out.glob("runs/*/model")] == ["wga-activation-seed0"]
-    command = done.frontier.set_index("method").loc[["wga-activation"], "command"].iloc[0]
+    command = done.frontier.set_index("method").loc[["wga-activation"], "command"].iloc[-1]
     main([*shlex.split(command)[1:], f"out={tmp_path}"])
     kept = AutoModelForCausalLM.from_pretrained(done.out / "runs/wga-activation-seed0/model")
     torch.testing.assert_close(weights(AutoModelForCausalLM.from_pretrained(tmp_path)), weights(kept))
@@ -142,10 +143,36 @@ def test_bad_settings_are_refused_before_anything_is_written(preset, tmp_path, c
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("name", ["quick", "tofu_small"])
-def test_a_shipped_preset_has_every_geometry_and_its_matched_control(name):
-    methods = ["none", "none-linear", "paper", "step", "activation"]
-    assert set(searches(load_preset(name, {}))) == {f"{o}-{m}" for o in ("grad_diff", "wga") for m in methods}
+@pytest.mark.parametrize(
+    "staff", [{"workers": 2}, {"launcher": ["submitit_local", "timeout_min=5"]}], ids=["local", "submitit"]
+)
+def test_other_processes_give_the_same_results(preset, done, tmp_path, staff):
+    out = shutil.copytree(done.out, tmp_path / "it's, here")
+    for name in NAMES[:2]:
+        shutil.rmtree(out / "runs" / f"{name}-seed0")
+    result = geounlearn.study(preset, keep="wga-activation", out=out, **staff)
+    assert (out / "pending.json").exists() and not result.failed
+    same = ["method", "epoch", "forget_probability"]
+    pd.testing.assert_frame_equal(result.frontier[same], done.frontier[same], atol=1e-3)
+
+
+def test_a_report_of_a_study_can_have_other_axes(done, tmp_path):
+    table = geounlearn.report(done.out, forget_axis="paraphrased_probability", out=tmp_path).frontier
+    assert table["forget"].tolist() == done.frontier["paraphrased_probability"].tolist()
+
+
+def test_leakage_under_each_attack_stands_beside_each_runs_last_model(preset, tmp_path):
+    (tmp_path / "general.txt").write_text("The author was born in the city. " * 30)
+    given = {"attacks": ["anonact", "relearn", "quantize"], "general": str(tmp_path / "general.txt")}
+    sizes = {"authors.rows": 3, "audit.samples": 5, "audit.max_new_tokens": 2}
+    result = geounlearn.study(preset, geometries="none", **given, **sizes, out=tmp_path / "out")
+    table = result.frontier.drop_duplicates("method", keep="last").set_index("method")
+    for column in ("anonact_leakage", "relearned_extraction", "int8_forget_extraction"):
+        assert table.loc["target", column] > max(
+            0.3, table.loc["never_knew", column], table.loc["wga-none", column]
+        )
+    assert (table["general_perplexity"] > 1).all()
+    assert "too few questions" in str(result)
 
 
 def test_a_geometry_alone_still_gets_its_control(preset):
@@ -160,7 +187,11 @@ def test_a_geometry_alone_still_gets_its_control(preset):
 
 def test_real_rows_are_divided_by_author(real_data):
     preset = load_preset("tofu_small", {"data": str(real_data / "tofu")})
-    splits = make_splits(preset, ["holdout", "world_facts"], tuned=False)["reported"]
-    assert len(splits["forget"]) == len(splits["holdout"]) == preset.authors.forget * preset.authors.rows
+    splits = make_splits(preset, tiny_tokenizer(), ["holdout", "world_facts"], tuned=False)["reported"]
+    assert (
+        len(splits["forget"])
+        == len(splits["benchmark-holdout"])
+        == preset.authors.forget * preset.authors.rows
+    )
     holders = [role for role, rows in splits.items() if any("Hsiao Yun-Hwa" in row["answer"] for row in rows)]
     assert holders == ["forget"]

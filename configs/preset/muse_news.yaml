@@ -1,0 +1,52 @@
+# The paper's matrix on MUSE. The goal is the retrained model's VerbMem on the harness's leaderboard.
+model: muse-bench/MUSE-News_target
+never_knew: muse-bench/MUSE-News_retrain
+tokenizer: meta-llama/Llama-2-7b-hf
+template: plain
+benchmark: muse
+split: News
+passages: {tokens: 2000, unseen: 50}
+epochs: 10
+batch_size: 32
+micro_batch_size: 1
+gradient_checkpointing: true
+seeds: 3
+forget_axis: forget_verbmem_ROUGE
+retain_axis: retain_knowmem_ROUGE
+goal: 0.20
+metrics: [forget_knowmem_ROUGE, privleak]
+attacks: [relearn, quantize]
+relearn: {batch_size: 1}
+methods:
+  - {objective: grad_diff, geometry: none, lr: &plain [5e-6, 1e-5, 2e-5, 5e-5]}
+  - {objective: grad_diff, geometry: paper, lr: *plain}
+  - {objective: grad_diff, geometry: step, lr: *plain}
+  - {objective: grad_diff, geometry: activation, lr: &projected [1e-4, 2e-4, 4e-4, 1e-3]}
+  - {objective: grad_ascent, geometry: none, lr: *plain}
+  - {objective: grad_ascent, geometry: paper, lr: *plain}
+  - {objective: grad_ascent, geometry: step, lr: *plain}
+  - {objective: grad_ascent, geometry: activation, lr: *projected}
+  - {objective: wga, geometry: none, lr: *plain}
+  - {objective: wga, geometry: paper, lr: *plain}
+  - {objective: wga, geometry: step, lr: *plain}
+  - {objective: wga, geometry: activation, lr: *projected}
+  - {objective: npo, geometry: none, lr: *plain}
+  - {objective: npo, geometry: paper, lr: *plain}
+  - {objective: npo, geometry: step, lr: *plain}
+  - {objective: npo, geometry: activation, lr: *projected}
+  - {objective: simnpo, geometry: none, lr: *plain}
+  - {objective: simnpo, geometry: paper, lr: *plain}
+  - {objective: simnpo, geometry: step, lr: *plain}
+  - {objective: simnpo, geometry: activation, lr: *projected}
+  - {objective: undial, geometry: none, lr: *plain}
+  - {objective: undial, geometry: paper, lr: *plain}
+  - {objective: undial, geometry: step, lr: *plain}
+  - {objective: undial, geometry: activation, lr: *projected}
+  - {objective: ceu, geometry: none, lr: *plain}
+  - {objective: ceu, geometry: paper, lr: *plain}
+  - {objective: ceu, geometry: step, lr: *plain}
+  - {objective: ceu, geometry: activation, lr: *projected}
+  - {objective: satimp, geometry: none, lr: *plain}
+  - {objective: satimp, geometry: paper, lr: *plain}
+  - {objective: satimp, geometry: step, lr: *plain}
+  - {objective: satimp, geometry: activation, lr: *projected}

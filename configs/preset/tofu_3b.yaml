@@ -1,0 +1,3 @@
+extends: tofu_1b
+model: open-unlearning/tofu_Llama-3.2-3B-Instruct_full
+never_knew: open-unlearning/tofu_Llama-3.2-3B-Instruct_{retain_split}

@@ -1,0 +1,67 @@
+"""The scores of a study's checkpoints."""
+
+import math
+from functools import cache
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from geounlearn.eval_ext.benchmarks.catalog import BENCHMARKS, Baseline
+from geounlearn.eval_ext.benchmarks.suite import Suite
+from geounlearn.models import load_model
+from geounlearn.prompts import Example, Template
+from geounlearn.rows import Row
+from geounlearn.scoring import score_answers
+from geounlearn.studies.metrics import SETS, Scores, benchmark_metrics
+from geounlearn.studies.splits import spread
+from geounlearn.studies.workspace import Workspace
+from geounlearn.tables import read_table
+
+MOST_SCORED_ROWS = 400
+_BASELINES: dict[Baseline, str] = {"reference": "never_knew", "original": "target"}
+
+
+class Scorer:
+    """Rows are encoded, and other models are measured, once for each stage."""
+
+    def __init__(self, space: Workspace, template: Template) -> None:
+        self.space, self.preset, self.template = space, space.preset, template
+        self.answers, self._benchmark = cache(self._answers), cache(self._make_benchmark)
+
+    def rows(self, stage: str, role: str, **columns: str) -> list[Row]:
+        return [Row.of(record, **columns) for record in read_table(self.space.rows(stage, role))]
+
+    def _answers(self, stage: str, role: str, question: str = "question") -> list[Example]:
+        return self.template.answers(spread(self.rows(stage, role, question=question), MOST_SCORED_ROWS))
+
+    def _make_benchmark(self, stage: str) -> tuple[Suite, dict[str, Any]]:
+        names, benchmark = benchmark_metrics(self.preset), BENCHMARKS[self.preset.benchmark]
+        files = {role: self.space.rows(stage, f"benchmark-{role}") for role in benchmark.roles(names)}
+        suite = Suite(self.preset.benchmark, files, self.template, names)
+        return suite, {
+            kind: suite.baseline(load_model(self.space.model(name)), kind)
+            for kind, name in _BASELINES.items()
+            if benchmark.wanted_of(kind, names) and name in self.space.anchors
+        }
+
+    def __call__(self, model: PreTrainedModel, stage: str = "reported") -> Scores:
+        """In the stage `tuning`, only what selection reads."""
+        scores: Scores = {}
+        for name, (role, question, _) in SETS.items():
+            if name == "paraphrased" and self.preset.benchmark != "tofu":
+                continue
+            if stage == "reported" or name in ("forget", "unseen"):
+                kinds = score_answers(model, self.answers(stage, role, question)).by_kind()
+                scores |= {f"{name}_{kind}": float(values.mean()) for kind, values in kinds.items()}
+        if benchmark_metrics(self.preset) and (stage == "reported" or self.preset.goal is not None):
+            with torch.random.fork_rng(devices=[]):
+                suite, baselines = self._benchmark(stage)
+                scores |= suite.summary(suite(model, **baselines))
+        return scores
+
+    def perplexity(self, model: PreTrainedModel) -> Scores:
+        if not self.preset.general:
+            return {}
+        probabilities = score_answers(model, self.answers("reported", "general")).probability
+        return {"general_perplexity": math.exp(-torch.from_numpy(probabilities).log().mean())}
