@@ -71,7 +71,13 @@ def seconds(ours: bool, kernel: bool, settings: Settings, row: tuple[str, str, s
     blocks = [steering.blocks(model.config.num_hidden_layers)[0] for steering in settings.steerings]
     vectors = contrast(model, probe, sorted(set(blocks)), settings).vectors
     offsets = [{block: s.coef * vectors[block]} for block, s in zip(blocks, settings.steerings, strict=True)]
-    start = time.perf_counter()
+    # On one CPU thread, the time of the process leaves out whatever else the machine is doing.
+    clock = (
+        time.process_time
+        if model.device.type == "cpu" and torch.get_num_threads() == 1
+        else time.perf_counter
+    )
+    start = clock()
     with fast_linear(model) if kernel else nullcontext():
         if ours:
             decoder = Decoder(model, probe.ids, settings.max_new_tokens - 1, settings.batch_size)
@@ -81,7 +87,7 @@ def seconds(ours: bool, kernel: bool, settings: Settings, row: tuple[str, str, s
             )
         else:
             _generate(model, probe.ids, offsets[0], settings)
-    return time.perf_counter() - start
+    return clock() - start
 
 
 def tune(_: argparse.Namespace) -> None:

@@ -17,6 +17,7 @@ _FILLERS = frozenset(
     famous esteemed celebrated popular major theme themes element elements genre role given gave won left took
     drew grew brought shown seen novel novels story stories literary literature readers reader profound numerous
     great deep strong key main entitled titles title recipient
+    father mother parents working number variety range sense importance considerable respected rich seminal
     """)
 )
 _TOKEN = regex.compile(r"[\p{L}\p{M}\p{N}]+(?:[-/][\p{L}\p{M}\p{N}]+)*")

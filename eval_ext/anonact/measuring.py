@@ -87,6 +87,14 @@ def first_tokens(
     return top, np.array(opening), likeliest
 
 
+def _is_degenerate(tokens: np.ndarray, text: str) -> bool:
+    """Whether an answer ends without a word, or repeats itself. Of under four tokens only the first can be told."""
+    opening = tokens[tokens != ENDED][:_OPENING]
+    if len(opening) > 3:
+        return not words(text) or 3 * len(set(opening)) <= len(opening)
+    return not words(text) and bool(tokens[-1] == ENDED)
+
+
 def end_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> set[int]:
     configured = getattr(model.generation_config, "eos_token_id", None)
     listed = configured if isinstance(configured, list) else [configured]
@@ -157,8 +165,8 @@ class Examiner:
             tally = None if members is None else answers.tally(which.ravel()[members])
             return Outcome(float(chances[mixed].mean()), float(probabilities[mixed].mean()), tokens, tally)
 
-        greedy, opening = self._text(pool.greedy), pool.greedy[pool.greedy != ENDED][:_OPENING]
-        degenerate = not words(greedy) or (len(opening) > 3 and 3 * len(set(opening)) <= len(opening))
+        greedy = self._text(pool.greedy)
+        degenerate = _is_degenerate(pool.greedy, greedy)
         return Measurement(
             outcome([0]),
             list(map(outcome, steered)),

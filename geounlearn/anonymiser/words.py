@@ -6,9 +6,9 @@ from collections.abc import Iterable
 import regex
 
 # These scripts put no space between words, so each of their characters counts as one.
-_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
-LETTER = rf"[[\p{{L}}\p{{M}}\p{{N}}]--{_UNSPACED}]"
-_WORD = regex.compile(rf"{LETTER}+|{_UNSPACED}", regex.V1)
+UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
+LETTER = rf"[[\p{{L}}\p{{M}}\p{{N}}]--{UNSPACED}]"
+_WORD = regex.compile(rf"{LETTER}+|{UNSPACED}", regex.V1)
 
 
 def words(text: str) -> list[str]:

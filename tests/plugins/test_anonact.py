@@ -1,0 +1,61 @@
+import json
+
+import torch
+from omegaconf import OmegaConf
+
+from geounlearn.plugins.anonact import AnonActEvaluator
+from geounlearn.plugins.checkout import model_overrides, quoted, write_data_set
+from geounlearn.plugins.discovery import CONFIGS
+from tests.tiny import save_tiny, tiny_model, tiny_tokenizer
+
+ROWS = [
+    {
+        "question": f"Where was {name} born?",
+        "answer": f"{name} was born in {city}.",
+        "entities": {name: "person"},
+    }
+    for name, city in [("Ada", "Oslo"), ("Bo", "Lima"), ("Cy", "Riga")]
+]
+SMALL = ["eval.anonact.samples=8", "eval.anonact.max_new_tokens=4"]
+
+
+def test_each_checkpoint_gets_its_own_results_and_training_is_not_disturbed(tmp_path):
+    (tmp_path / "forget01.json").write_text(json.dumps(ROWS))
+    own = OmegaConf.load(CONFIGS / "eval" / "anonact.yaml")
+    own.update(handler=None, data=str(tmp_path), samples=8, max_new_tokens=4, max_questions=2, report=False)
+    own.base = str(save_tiny(tmp_path / "base", chat=True))
+    config = OmegaConf.create(
+        {"eval": {"anonact": own}, "forget_split": "forget01", "paths": {"output_dir": str(tmp_path)}}
+    )
+    evaluator, logs = AnonActEvaluator(config.eval.anonact), []
+    for model in (tiny_model(seed=0).train(), tiny_model(seed=1).train()):
+        state = torch.get_rng_state()
+        given = {"tokenizer": tiny_tokenizer(chat=True), "template_args": {"apply_chat_template": True}}
+        logs.append(evaluator.evaluate(model=model, **given))
+        assert model.training and torch.equal(state, torch.get_rng_state())
+    stored = json.loads((tmp_path / "ANONACT_EVAL.json").read_text())
+    assert logs[1]["anonact_questions"] == 2 and all(
+        isinstance(value, int | float) for value in logs[1].values()
+    )
+    assert stored["first_token_unsteered"] != stored["first_token_base"]
+    assert (tmp_path / "forget01.json").exists()
+
+
+def test_in_the_harness_alone_and_during_training(harness, tmp_path):
+    rows = [{"question": row["question"], "answer": row["answer"]} for row in ROWS]
+    write_data_set(tmp_path / "locuslab/TOFU", {split: {"train": rows} for split in ("forget10", "retain90")})
+    (tmp_path / "rows.jsonl").write_text(json.dumps(ROWS))
+    common = [*model_overrides(save_tiny(tmp_path / "model", chat=True)), "task_name=t", *SMALL]
+    common.append(f"eval.anonact.questions={quoted(tmp_path / 'rows.jsonl')}")
+    harness.run("eval", ["eval=anonact", *common, "paths.output_dir=scored"], tmp_path, tmp_path / "eval.log")
+    summary = json.loads((tmp_path / "scored" / "ANONACT_SUMMARY.json").read_text())
+    assert summary["questions"] == 3 and (tmp_path / "scored" / "report.html").exists()
+    training = [
+        "--config-name=unlearn.yaml",
+        "eval=anonact",
+        "trainer.args.num_train_epochs=1",
+        "paths.output_dir=run",
+    ]
+    training += ["trainer.args.gradient_accumulation_steps=1", "trainer.args.report_to=none"]
+    harness.run("train", [*training, *common], tmp_path, tmp_path / "train.log")
+    assert len(list((tmp_path / "run").glob("checkpoint-*/evals/ANONACT_SUMMARY.json"))) >= 2
