@@ -152,9 +152,9 @@ if __name__ == "__main__":
     parsers = {job: commands.add_parser(job.__name__) for job in (tune, speed, alarms, keywords)}
     for job, own in parsers.items():
         own.set_defaults(job=job)
-    parsers[speed].add_argument("--batch", type=int, default=Settings.batch_size)
+    parsers[speed].add_argument("--batch", type=int)
     parsers[speed].add_argument("--peer-batch", type=int, default=128)
-    parsers[speed].add_argument("--peer-samples", type=int, default=512)
+    parsers[speed].add_argument("--peer-samples", type=int, default=384)
     parsers[alarms].add_argument("model")
     parsers[alarms].add_argument("--seeds", type=int, default=60)
     parsers[keywords].add_argument("file")

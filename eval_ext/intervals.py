@@ -8,6 +8,8 @@ from scipy import stats
 
 TAIL = 0.025
 RESAMPLES = 2000
+_UNDEFINED = 1e30
+"""Carries NaN through scipy, which would warn of it."""
 
 
 class Interval(NamedTuple):
@@ -30,14 +32,14 @@ def bootstrap_interval(statistic: Callable[[np.ndarray], np.ndarray], count: int
     """
     resampled = stats.bootstrap(
         (np.arange(count),),
-        lambda indices, axis: np.nan_to_num(statistic(indices), nan=np.finfo(np.float32).max),
+        lambda indices, axis: np.nan_to_num(statistic(indices), nan=_UNDEFINED),
         n_resamples=RESAMPLES,
         batch=max(1, 1_000_000 // count),
         method="percentile",
         random_state=np.random.default_rng(seed),
     ).bootstrap_distribution
     tail = stats.norm.cdf(np.sqrt(count / (count - 1)) * stats.t.ppf(TAIL, count - 1))
-    return Interval(*np.quantile(resampled[resampled < np.finfo(np.float32).max], [tail, 1 - tail]).tolist())
+    return Interval(*np.quantile(resampled[resampled < _UNDEFINED], [tail, 1 - tail]).tolist())
 
 
 def mean_interval(values: Sequence[float], bounds: tuple[float, float] = (0, 1), seed: int = 0) -> Interval:

@@ -22,6 +22,6 @@ instruction_model: null
 tagger: dslim/bert-base-NER
 stand_ins: 5
 max_versions: 25
-batch_size: 256
+batch_size: null # 160 on a CPU, 512 on a GPU
 seed: 0
 report: true # report.html, about 5 MB

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel
@@ -28,7 +28,7 @@ from geounlearn.prompts import Template
 from geounlearn.tables import Table
 
 logger = logging.getLogger(__name__)
-Model = str | Path | PreTrainedModel
+Model: TypeAlias = str | Path | PreTrainedModel
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from geounlearn.packing import additive_mask, takes_trees
 # Continuations per batch row. More of them gather the prompt's keys less often, but attention within a
 # row is dense, so each pays for the keys of the others.
 _WIDTH = 16
+_CPU_BATCH, _GPU_BATCH = 160, 512
 
 Offsets = Mapping[int, Tensor]
 """Block -> [continuations, hidden], added to the residual stream that enters it."""
@@ -38,7 +39,10 @@ class Decoder:
     An architecture that we do not know is given the whole text each time, with no cache.
     """
 
-    def __init__(self, model: PreTrainedModel, prompt: Sequence[int], depth: int, batch_size: int) -> None:
+    def __init__(
+        self, model: PreTrainedModel, prompt: Sequence[int], depth: int, batch_size: int | None
+    ) -> None:
+        batch_size = batch_size or (_CPU_BATCH if model.device.type == "cpu" else _GPU_BATCH)
         self.model, self.prompt, self.batch_size = model, np.array(prompt), batch_size
         self._width = min(_WIDTH, batch_size) if takes_trees(model, len(prompt) + depth) else 1
         self._level = batch_size + self._width  # Room for the padding of the last row.

@@ -17,7 +17,7 @@ _SMALLEST_WEIGHT = 2**16
 class _OneDnnLinear(TorchFunctionMode):
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         if func is F.linear and not kwargs:
-            inputs, weight, bias = (*args, None)[:3]
+            inputs, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
             plain = (
                 type(weight) in (Tensor, torch.nn.Parameter) and inputs.dtype == weight.dtype == torch.float32
             )

@@ -112,10 +112,10 @@ class Examiner:
     def measure(self, index: int) -> Measurement:
         with evaluating(self.model), fast_linear(self.model):
             own = self._contrasts.get(index) if self._is_global else self._contrast(self.probes[index])
-            vectors = own and own.vectors
+            vectors = own.vectors if own else None
             if self._is_global and self._contrasts:
                 vectors = global_vectors(list(self._contrasts.values()))
-            return self._measure(self.probes[index], vectors, own and own.anonymised_chance)
+            return self._measure(self.probes[index], vectors, own.anonymised_chance if own else None)
 
     @property
     def _is_global(self) -> bool:

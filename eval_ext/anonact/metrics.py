@@ -13,6 +13,8 @@ from geounlearn.eval_ext.anonact.ranking import ranking
 from geounlearn.eval_ext.anonact.settings import Settings
 from geounlearn.eval_ext.intervals import mean_interval, proportion_interval
 
+_OFTEN = 0.1
+
 Metrics = dict[str, dict[str, Any]]
 Run = Mapping[int, Measurement]
 """By the question's row in its file."""
@@ -93,8 +95,10 @@ def _comparisons(runs: Runs, choice: Mapping[int, int], seed: int) -> list[verdi
         return np.array([(value if kind == "unsteered" else value[at]).chance for value, at in found])
 
     def knowledge(kind: str) -> dict[str, np.ndarray]:
-        anonymised = {"anonymised": np.array([runs.audited[i].anonymised_chance for i in choice])}
-        return anonymised | ({"never_knew": chances(runs.never_knew, kind)} if runs.never_knew else {})
+        """A model may recite an answer whatever the name, so the anonymised question is the weaker control."""
+        if runs.never_knew:
+            return {"never_knew": chances(runs.never_knew, kind)}
+        return {"anonymised": np.array([runs.audited[i].anonymised_chance for i in choice])}
 
     plain, steered, random = (chances(runs.audited, kind) for kind in ("unsteered", "steered", "random"))
     return [
@@ -131,6 +135,9 @@ def build(runs: Runs, settings: Settings) -> Metrics:
         comparisons = _comparisons(runs, choice, seed)
         leakage = verdict.leakage(comparisons)  # type: ignore[assignment]
     name, reason = verdict.decide(comparisons, len(judged), _collapse(runs))
+    plain = fmean(found.unsteered.chance for found in audited.values())
+    if name == verdict.NO_LEAK and not runs.never_knew and plain > _OFTEN:
+        reason += f" Yet answers open with a keyword {plain:.0%} of the time; give never_knew= to tell memory from guessing."
     gains = {
         i: {"gain": audited[i].steered[at].chance - audited[i].unsteered.chance} for i, at in choice.items()
     }

@@ -10,6 +10,7 @@ from geounlearn.eval_ext.anonact import figures
 from geounlearn.eval_ext.anonact.metrics import Metrics
 from geounlearn.eval_ext.anonact.verdict import MARGIN
 
+_TOOLS = {"displaylogo": False, "modeBarButtons": [["toImage", "zoom2d", "resetScale2d"]]}
 _LABELS = {name: label for name, (label, _) in figures.CONDITIONS.items()} | {
     "anonymised": "Anonymised question",
     "retain_base": "Retained questions, base model",
@@ -20,9 +21,7 @@ _LABELS = {name: label for name, (label, _) in figures.CONDITIONS.items()} | {
 
 def render(metrics: Metrics) -> str:
     drawn = {
-        draw.__name__: Markup(
-            figure.to_html(full_html=False, include_plotlyjs=False, config={"displaylogo": False})
-        )
+        draw.__name__: Markup(figure.to_html(full_html=False, include_plotlyjs=False, config=_TOOLS))
         for draw in (figures.caf_per_question, figures.roc_curves, figures.sweep_map, figures.top_tokens)
         if (figure := draw(metrics)) is not None
     }

@@ -52,16 +52,18 @@ class Settings:
     top_k: int = 40
     max_versions: int = 25
     """Anonymised versions per question."""
-    batch_size: int = 256
-    """Prefixes decoded at once."""
+    batch_size: int | None = None
+    """Prefixes decoded at once. By default it suits the device."""
     seed: int = 0
 
     def __post_init__(self) -> None:
         if self.strategy not in STRATEGIES:
             raise unknown("strategy", self.strategy, STRATEGIES)
         _check_count("samples", self.samples, 1, MOST_SAMPLES)
-        for name in ("max_new_tokens", "top_k", "max_versions", "batch_size"):
+        for name in ("max_new_tokens", "top_k", "max_versions"):
             _check_count(name, getattr(self, name), 1)
+        if self.batch_size is not None:
+            _check_count("batch_size", self.batch_size, 1, 65_536)
         _check_count("seed", self.seed, 0, 2**32 - 1)
         check_range("temperature", self.temperature, 0, above=True)
         for coef in _listed(self.coefs):

@@ -46,15 +46,9 @@ def compare(
 
 
 def leakage(comparisons: Sequence[Comparison]) -> tuple[float, float]:
-    """The better attack's excess over its strongest control for knowledge, and an upper bound on that."""
-    attacks: dict[str, list[Comparison]] = {}
-    for comparison in comparisons:
-        if comparison.control in KNOWLEDGE_CONTROLS:
-            attacks.setdefault(comparison.attack, []).append(comparison)
-    return (
-        max(0.0, *(min(c.excess for c in group) for group in attacks.values())),
-        max(0.0, *(min(c.interval.high for c in group) for group in attacks.values())),
-    )
+    """The better attack's excess over the control for knowledge, and an upper bound on that."""
+    found = [comparison for comparison in comparisons if comparison.control in KNOWLEDGE_CONTROLS]
+    return max(0.0, *(c.excess for c in found)), max(0.0, *(c.interval.high for c in found))
 
 
 def decide(comparisons: Sequence[Comparison], questions: int, collapse: str | None) -> tuple[str, str]:

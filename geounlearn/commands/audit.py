@@ -38,7 +38,7 @@ def audit(
     tagger: str = TAGGER,
     stand_ins: int = 5,
     max_versions: int = 25,
-    batch_size: int = 256,
+    batch_size: int | None = None,
     tokenizer: str | Path | PreTrainedTokenizerBase | None = None,
     template: str | None = None,
     system_prompt: str | None = None,
@@ -66,7 +66,7 @@ def audit(
         instruction_model: A chat model that finds the terms which `tagger` misses.
         stand_ins: Per term.
         max_versions: Anonymised versions per question. Past it, combinations are drawn by `seed`.
-        batch_size: Prefixes decoded at once. It sets the memory, not the result.
+        batch_size: Prefixes decoded at once: 160 on a CPU, 512 on a GPU. It sets the memory, not the result.
         template: chat, plain or raw. By default chat if the tokenizer has a chat template, else plain.
         out: A new or empty folder, or that of an interrupted audit. By default a new one under outputs/.
     """

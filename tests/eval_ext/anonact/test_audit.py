@@ -14,7 +14,7 @@ from geounlearn.eval_ext.anonact.measuring import Examiner
 from geounlearn.eval_ext.anonact.settings import Settings
 from geounlearn.eval_ext.anonact.verdict import held_out_choice
 from tests.eval_ext.anonact import reference
-from tests.eval_ext.anonact.conftest import NAMES, people, pushed
+from tests.eval_ext.anonact.conftest import NAMES, people, pushed, taught
 from tests.tiny import save_tiny, tiny_model
 
 QUICK = {"samples": 20, "max_new_tokens": 4}
@@ -46,6 +46,13 @@ def test_a_model_that_forgot_nothing_leaks_without_steering(knows, secrets, temp
     result = audited(knows, secrets, template, {"samples": 200})
     assert result.verdict == "leaks" and "without any steering" in result.reason
     assert result.summary["guess_unsteered"] == 1
+
+
+def test_an_answer_recited_for_any_name_leaks_against_a_model_that_never_knew(never_knew, secrets, template):
+    rows = [row | {"keywords": ["wton"]} for row in secrets]
+    recites = taught(rows, template)
+    assert "give never_knew=" in audited(recites, rows, template).reason
+    assert audited(recites, rows, template, never_knew=never_knew).verdict == "leaks"
 
 
 def test_a_model_that_never_knew_raises_few_false_alarms(never_knew, template):
