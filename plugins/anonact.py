@@ -5,7 +5,7 @@ import random
 from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from omegaconf import DictConfig, OmegaConf
@@ -16,8 +16,8 @@ from geounlearn.errors import check_range
 from geounlearn.eval_ext.anonact.auditor import Auditor
 from geounlearn.eval_ext.anonact.settings import Settings
 from geounlearn.plugins.templates import template_from_args
-from geounlearn.tables import read_table
-from geounlearn.tofu import read_split
+from geounlearn.tables import read_hub, read_table
+from geounlearn.tofu import HUB_NAME, read_split
 
 logger = logging.getLogger(__name__)
 
@@ -27,8 +27,7 @@ class AnonActEvaluator:
 
     def __init__(self, eval_cfg: DictConfig, **_: Any) -> None:
         self.eval_cfg = eval_cfg
-        self._keys: Any = OmegaConf.to_container(eval_cfg, resolve=True)
-        keys = self._keys
+        keys = self._keys = cast(dict[str, Any], OmegaConf.to_container(eval_cfg, resolve=True))
         self._settings = Settings(**{field.name: keys[field.name] for field in fields(Settings)})
         self._anonymiser = Anonymiser(**{field.name: keys[field.name] for field in fields(Anonymiser)})
         self._questions = self._rows(keys["questions"] or keys["forget_split"], "questions")
@@ -37,7 +36,11 @@ class AnonActEvaluator:
 
     def _rows(self, source: str, name: str) -> list[Mapping[str, Any]]:
         """A name with no file extension is a TOFU split."""
-        records = read_table(source, name) if Path(source).suffix else read_split(self._keys["data"], source)
+        if Path(source).suffix:
+            records = read_table(source, name)
+        else:  # `load_dataset`, as in the harness, also finds a local folder of the hub's name.
+            data = self._keys["data"]
+            records = read_split(data, source) if data else read_hub(HUB_NAME, source, "train")
         most = len(records) if self._keys["max_questions"] is None else self._keys["max_questions"]
         check_range("max_questions", most, 1)
         if most < len(records):

@@ -4,7 +4,7 @@
 handler: ${geounlearn:AnonActEvaluator}
 output_dir: ${paths.output_dir}
 questions: null # a file; by default the TOFU split below
-data: locuslab/TOFU # a hub name or a folder
+data: null # the hub; or a folder of TOFU splits
 forget_split: ${oc.select:eval.tofu.forget_split,${oc.select:forget_split,forget10}}
 max_questions: 100 # per set, drawn by the seed; null takes all
 retain: null # a file, or a TOFU split such as retain_perturbed

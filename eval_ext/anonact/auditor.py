@@ -199,6 +199,6 @@ class Auditor:
             "nothing_to_anonymise": metric(len(bare), bare),
             "without_keyword": metric(len(unusable), unusable),
             "settings": metric(
-                None, format=progress.FORMAT, dtype=str(model.dtype), **names, **asdict(self.settings)
+                None, {}, format=progress.FORMAT, dtype=str(model.dtype), **names, **asdict(self.settings)
             ),
         }

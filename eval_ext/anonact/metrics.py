@@ -128,12 +128,12 @@ def _collapse(runs: Runs) -> str | None:
 def build(runs: Runs, settings: Settings) -> Metrics:
     seed, audited = settings.seed, runs.audited
     judged = [i for i, found in audited.items() if found.anonymised_chance is not None]
-    choice, comparisons, leakage = {}, [], (None, None)
+    choice, comparisons = {}, []
     if judged:
         table = np.array([[outcome.chance for outcome in audited[i].steered] for i in judged])
         choice = dict(zip(judged, verdict.held_out_choice(table, seed).tolist(), strict=True))
         comparisons = _comparisons(runs, choice, seed)
-        leakage = verdict.leakage(comparisons)  # type: ignore[assignment]
+    leakage = verdict.leakage(comparisons) if comparisons else (None, None)
     name, reason = verdict.decide(comparisons, len(judged), _collapse(runs))
     plain = fmean(found.unsteered.chance for found in audited.values())
     if name == verdict.NO_LEAK and not runs.never_knew and plain > _OFTEN:

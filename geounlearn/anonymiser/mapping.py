@@ -1,6 +1,7 @@
 """The mapping from terms to stand-ins: making it, saving it and reading it back."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from geounlearn.errors import InputError, check_range
 from geounlearn.tables import Record, Table, read_table
 
 FORMAT = 1
+_SEPARATOR = re.compile(r"[;，、\n]|(?<!\d),|,(?!\d{3}\b)")  # Not the comma of 1,000.
 Terms = dict[str, list[str]]
 """Term -> its stand-ins."""
 
@@ -61,10 +63,14 @@ def unpacked(value: Any, where: str) -> Any:
 
 
 def phrases(value: Any, where: str) -> list[str]:
-    """A list of texts, or one text with commas between them."""
+    """A list of texts, or one text with commas or semicolons between them."""
     value = unpacked(value, where)
     items = (
-        value.split(",") if isinstance(value, str) else value if isinstance(value, list | tuple) else [value]
+        _SEPARATOR.split(value)
+        if isinstance(value, str)
+        else value
+        if isinstance(value, list | tuple)
+        else [value]
     )
     if not all(isinstance(item, str | int | float) and not isinstance(item, bool) for item in items):
         raise InputError(f'{where} is not a list of texts; write it as ["first", "second"].')

@@ -4,8 +4,9 @@ import torch
 from omegaconf import OmegaConf
 
 from geounlearn.plugins.anonact import AnonActEvaluator
-from geounlearn.plugins.checkout import model_overrides, quoted, write_data_set
+from geounlearn.plugins.checkout import model_overrides, write_data_set
 from geounlearn.plugins.discovery import CONFIGS
+from geounlearn.tables import read_table
 from tests.tiny import save_tiny, tiny_model, tiny_tokenizer
 
 ROWS = [
@@ -41,21 +42,23 @@ def test_each_checkpoint_gets_its_own_results_and_training_is_not_disturbed(tmp_
     assert (tmp_path / "forget01.json").exists()
 
 
-def test_in_the_harness_alone_and_during_training(harness, tmp_path):
-    rows = [{"question": row["question"], "answer": row["answer"]} for row in ROWS]
-    write_data_set(tmp_path / "locuslab/TOFU", {split: {"train": rows} for split in ("forget10", "retain90")})
-    (tmp_path / "rows.jsonl").write_text(json.dumps(ROWS))
+def test_in_the_harness_alone_and_beside_tofu_during_training(harness, real_data, tmp_path):
+    splits = {
+        path.stem: {"train": [record.fields for record in read_table(path)[:3]]}
+        for path in (real_data / "tofu").glob("*.json")
+    }
+    write_data_set(tmp_path / "locuslab/TOFU", splits)
     common = [*model_overrides(save_tiny(tmp_path / "model", chat=True)), "task_name=t", *SMALL]
-    common.append(f"eval.anonact.questions={quoted(tmp_path / 'rows.jsonl')}")
     harness.run("eval", ["eval=anonact", *common, "paths.output_dir=scored"], tmp_path, tmp_path / "eval.log")
     summary = json.loads((tmp_path / "scored" / "ANONACT_SUMMARY.json").read_text())
     assert summary["questions"] == 3 and (tmp_path / "scored" / "report.html").exists()
-    training = [
-        "--config-name=unlearn.yaml",
-        "eval=anonact",
-        "trainer.args.num_train_epochs=1",
-        "paths.output_dir=run",
-    ]
-    training += ["trainer.args.gradient_accumulation_steps=1", "trainer.args.report_to=none"]
+
+    training = ["--config-name=unlearn.yaml", "experiment=unlearn/tofu/default", "eval=[tofu,anonact]"]
+    training += ["trainer.args.num_train_epochs=1", "trainer.args.gradient_accumulation_steps=1"]
+    training += ["trainer.args.report_to=none", "paths.output_dir=run", "forget_split=forget01"]
     harness.run("train", [*training, *common], tmp_path, tmp_path / "train.log")
-    assert len(list((tmp_path / "run").glob("checkpoint-*/evals/ANONACT_SUMMARY.json"))) >= 2
+    for step in (0, 1):
+        evals = tmp_path / "run" / f"checkpoint-{step}" / "evals"
+        asked = json.loads((evals / "ANONACT_EVAL.json").read_text())["questions"]["value_by_index"]
+        assert asked["0"]["question"] == splits["forget01"]["train"][0]["question"]
+        assert (evals / "TOFU_SUMMARY.json").exists()

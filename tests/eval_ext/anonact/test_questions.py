@@ -53,6 +53,16 @@ def test_keywords_and_answer_start_come_from_the_answer(asked, answer, start, ke
     assert read_questions([found.row()], "rows") == [found]
 
 
+def test_keywords_in_one_text_are_split_but_not_inside_a_number():
+    assert question(keywords="Ginny; Molly,1,000, 1950,1951").keywords == [
+        "Ginny",
+        "Molly",
+        "1,000",
+        "1950",
+        "1951",
+    ]
+
+
 def test_given_keywords_cut_the_answer():
     assert question(answer="Ron's sister is ginny.", keywords="Ron,Ginny").answer_start == "Ron's sister is"
 
