@@ -1,7 +1,7 @@
 """The default TOFU and MUSE suites: the harness's evaluators beside ours, in time, memory and values.
 
     python -m benchmarks.score_models DATA WORK
-    python -m benchmarks.score WORK tofu memorising --batch-sizes 2 8 32
+    python -m benchmarks.score WORK tofu memorising --batch-sizes 4 16
 
 Run it with the harness's Python and OPEN_UNLEARNING_HOME set. Both sides go through the harness's own
 config and model loader. The clock runs from making the evaluator to its written files. With
