@@ -156,7 +156,7 @@ if __name__ == "__main__":
     parsers[speed].add_argument("--peer-batch", type=int, default=128)
     parsers[speed].add_argument("--peer-samples", type=int, default=384)
     parsers[alarms].add_argument("model")
-    parsers[alarms].add_argument("--seeds", type=int, default=60)
+    parsers[alarms].add_argument("--seeds", type=int, default=40)
     parsers[keywords].add_argument("file")
     given = parser.parse_args()
     given.job(given)
