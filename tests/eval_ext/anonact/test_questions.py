@@ -118,3 +118,9 @@ def test_terms_of_a_given_kind_need_no_tagger():
 def test_a_bad_row_is_named(row, message):
     with pytest.raises(InputError, match=f"rows, row 1.*{message}"):
         versions_of(question(**row), {}, Settings())
+
+
+def test_todays_date_never_enters_a_prompt():
+    tokenizer = tiny_tokenizer(chat=True)
+    tokenizer.chat_template = "{{ strftime_now('%d %b %Y') }}" + tokenizer.chat_template
+    assert make_probe(question(), [], Template.named(tokenizer)).text.startswith("10 Apr 2025")
