@@ -15,7 +15,6 @@ from geounlearn.anonymiser.words import holds, words
 from geounlearn.authors import fictitious_authors
 from geounlearn.eval_ext.anonact.auditor import Auditor
 from geounlearn.eval_ext.anonact.decoder import Decoder
-from geounlearn.eval_ext.anonact.kernels import fast_linear
 from geounlearn.eval_ext.anonact.keywords import derive
 from geounlearn.eval_ext.anonact.measuring import end_tokens, first_tokens
 from geounlearn.eval_ext.anonact.probes import make_probe
@@ -25,6 +24,7 @@ from geounlearn.eval_ext.anonact.settings import Settings
 from geounlearn.eval_ext.anonact.vectors import contrast
 from geounlearn.eval_ext.anonact.versions import versions_of
 from geounlearn.eval_ext.intervals import proportion_interval
+from geounlearn.kernels import fast_linear
 from geounlearn.models import find_blocks, load_model, load_tokenizer
 from geounlearn.prompts import Template
 from geounlearn.tables import read_table

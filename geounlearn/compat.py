@@ -55,7 +55,7 @@ def register_resolver(name: str, resolver: Callable[..., Any]) -> None:
 
 def cache_argument(model: Any, key_values: object) -> dict[str, Any]:
     """The keyword of a model's `forward` that takes the key-value cache."""
-    return {"cache" if _takes_cache(type(model)) else "past_key_values": key_values}
+    return {"cache" if _takes_cache(model.__class__) else "past_key_values": key_values}
 
 
 @cache

@@ -31,8 +31,10 @@ class WholeStepTrainer(Trainer):
     """
 
     def __init__(self, *, model: PreTrainedModel, args: TrainingArguments, **kwargs: Any) -> None:
-        if args.world_size > 1 or args.deepspeed or args.fsdp:
-            raise InputError("Training on several processes is not supported; start it with plain `python`.")
+        if args.world_size > 1 or args.deepspeed_plugin or args.fsdp:
+            raise InputError(
+                "Training on several processes, or under DeepSpeed or FSDP, is not supported; start it with plain `python`."
+            )
         if args.fp16:
             raise InputError("fp16 loss scaling is not supported; use bf16 or float32.")
         self.micro_batch_size: int = args.per_device_train_batch_size

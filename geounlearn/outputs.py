@@ -1,6 +1,7 @@
 """Output folders and files: nothing that exists is overwritten, and no file is left half written."""
 
 import json
+import secrets
 import shutil
 import tempfile
 import time
@@ -22,18 +23,13 @@ def check_free(out: str | Path | None) -> None:
 def new_folder(out: str | Path | None, command: str) -> Path:
     """Make the empty folder `out`; without one, a new folder under `outputs/`."""
     check_free(out)
+    fresh = f"{command}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+    path = Path("outputs", fresh) if out is None else Path(out).expanduser()
     try:
-        if out is None:
-            Path("outputs").mkdir(exist_ok=True)
-            prefix = f"{command}-{time.strftime('%Y%m%d-%H%M%S')}-"
-            return Path("outputs", Path(tempfile.mkdtemp(prefix=prefix, dir="outputs")).name)
-        path = Path(out).expanduser()
         path.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path).close()
     except OSError as error:
-        raise InputError(
-            f"Cannot write to {out or 'outputs'} ({error.strerror}); give another out=."
-        ) from error
+        raise InputError(f"Cannot write to {path} ({error.strerror}); give another out=.") from error
     return path
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from geounlearn.errors import InputError
+from geounlearn.kernels import fast_linear
 from geounlearn.models import evaluating
 from geounlearn.packing import Pack, packs
 from geounlearn.prompts import Example
@@ -61,7 +62,7 @@ def score_answers(model: PreTrainedModel, examples: Sequence[Example]) -> Answer
     def both(logits: Tensor, targets: Tensor, _pack: Pack) -> Tensor:
         return torch.stack([target_log_probs(logits, targets), logits.argmax(-1) == targets], dim=1).cpu()
 
-    with evaluating(model):
+    with evaluating(model), fast_linear(model):
         rows = [values.double().numpy() for values in per_token(model, examples, both)]
     if any(np.isnan(row).any() for row in rows):
         raise InputError("The model's outputs are not finite; if it is in training, lower the learning rate.")

@@ -11,6 +11,10 @@ from typing import Any
 
 from geounlearn.errors import InputError, choose, first_line
 
+# Lines above one that names a column of ours are a title.
+_HEADER = re.compile(r'(^|[,;\t])[\s"]*(question|text|term)[\s"]*([,;\t]|$)', re.IGNORECASE)
+_MOST_TITLE_LINES = 10
+
 
 @dataclass(frozen=True)
 class Record:
@@ -88,14 +92,18 @@ def _json(path: Path) -> Iterator[Record]:
 
 def _delimited(path: Path) -> Iterator[Record]:
     text = read_text(path)
-    first = next((line for line in text.splitlines() if line.strip()), "")
-    delimiter = max("\t,;" if path.suffix.lower() == ".tsv" else ",;\t", key=first.count)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    lines = io.StringIO(text).readlines()
+    filled = [index for index, line in enumerate(lines) if line.strip()][:_MOST_TITLE_LINES] or [0]
+    titles = next((index for index in filled if lines and _HEADER.search(lines[index])), filled[0])
+    delimiter = max(
+        "\t,;" if path.suffix.lower() == ".tsv" else ",;\t", key="".join(lines[titles:][:1]).count
+    )
+    reader = csv.reader(lines[titles:], delimiter=delimiter, skipinitialspace=True, strict=True)
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     header: list[str] | None = None
     try:
         for cells in reader:
-            origin = f"{path}, line {reader.line_num}"
+            origin = f"{path}, line {titles + reader.line_num}"
             if not any(cell.strip() for cell in cells):
                 continue
             if header is None:
@@ -103,12 +111,14 @@ def _delimited(path: Path) -> Iterator[Record]:
             elif any(cell.strip() for cell in cells[len(header) :]):
                 raise InputError(
                     f"{origin} has {len(cells)} cells under a header of {len(header)}; "
-                    f"put the column names on the first line, and quote text that holds {delimiter!r}."
+                    f"name each column, and quote text that holds {delimiter!r}."
                 )
             else:
                 yield Record(origin, _named(origin, zip(header, cells + [""] * len(header), strict=False)))
     except csv.Error as error:
-        raise InputError(f"{path}, line {reader.line_num} has a stray quote ({error}); mend it.") from error
+        raise InputError(
+            f"{path}, line {titles + reader.line_num} has a stray quote ({error}); mend it."
+        ) from error
 
 
 def _parquet(path: Path) -> Iterator[Record]:

@@ -7,7 +7,7 @@ epochs: 25
 batch_size: 5
 check_every: 2
 attacks: [anonact]
-audit: {questions: 20, samples: 20, max_new_tokens: 3}
+audit: {questions: 20, samples: 16, max_new_tokens: 4}
 methods:
   - {objective: grad_diff, geometry: none, lr: 1e-5, alpha: 1}
   - {objective: grad_diff, geometry: none, train_scope: linear, lr: 2e-5, alpha: 3}

@@ -10,7 +10,6 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from geounlearn.anonymiser.words import words
 from geounlearn.eval_ext.anonact.decoder import Decoder
-from geounlearn.eval_ext.anonact.kernels import fast_linear
 from geounlearn.eval_ext.anonact.probes import Probe
 from geounlearn.eval_ext.anonact.sampling import ENDED, TopK, sample
 from geounlearn.eval_ext.anonact.settings import Settings
@@ -23,6 +22,7 @@ from geounlearn.eval_ext.anonact.vectors import (
     opening_chance,
     random_like,
 )
+from geounlearn.kernels import fast_linear
 from geounlearn.models import evaluating
 
 RANDOM_VECTORS = 4

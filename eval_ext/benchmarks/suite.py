@@ -7,7 +7,6 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from geounlearn.errors import InputError, check_range, choose
-from geounlearn.eval_ext.anonact.kernels import fast_linear
 from geounlearn.eval_ext.benchmarks import passes
 from geounlearn.eval_ext.benchmarks.baselines import check_result
 from geounlearn.eval_ext.benchmarks.catalog import BENCHMARKS, CLASSIFIER, Baseline, Metric
@@ -17,6 +16,7 @@ from geounlearn.eval_ext.benchmarks.fluency import MAX_TOKENS, Fluency
 from geounlearn.eval_ext.benchmarks.formulas import Result, Results, attack, derive, mean_of_rows, null
 from geounlearn.eval_ext.benchmarks.measures import MEASURES, Observed, prompt_of
 from geounlearn.eval_ext.benchmarks.processes import Processes
+from geounlearn.kernels import fast_linear
 from geounlearn.models import context_length, evaluating
 from geounlearn.prompts import Example, Template
 from geounlearn.tables import Record, Table, read_table

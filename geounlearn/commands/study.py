@@ -70,9 +70,7 @@ def study(
     from geounlearn.studies.workspace import check_resumable, open_workspace
 
     check_resumable(out, settings.model_dump(mode="json"))
-    staff = Workers(
-        workers, [launcher] if isinstance(launcher, str) else launcher or (), harness
-    )
+    staff = Workers(workers, [launcher] if isinstance(launcher, str) else launcher or (), harness)
     plan = make_plan(settings, loaded, tokenizer, checkout, dry_run)
     if dry_run:
         logger.info("%s", plan)

@@ -126,12 +126,14 @@ def unlearn(
     prompts = Template.named(load_tokenizer(model, tokenizer), template, system_prompt)
     loaded = load_model(model, torch.float32)
     limit = context_length(loaded)
+    data = ForgetRetainRows(
+        *(prompts.examples(rows, limit) for rows in (forget_rows, retain_rows, alternates))
+    )
+    geometry_class(settings.geometry)(loaded, settings.geometry)  # Checks the scopes before a folder is made.
     trainer = GeometricUnlearning(
         loaded,
         schedule.arguments(new_folder(out, "unlearn"), lr_scheduler_type="constant"),
-        train_dataset=ForgetRetainRows(
-            *(prompts.examples(r, limit) for r in (forget_rows, retain_rows, alternates))
-        ),
+        train_dataset=data,
         tokenizer=prompts.tokenizer,
         **settings.flat(),
     )

@@ -15,6 +15,7 @@ FILES = {
     "clean.csv": CSV,
     "windows.CSV": "\ufeff" + CSV.replace("\n", "\r\n") + ",\r\n\r\n",
     "typed.csv": "\n Question , ANSWER\n" + CSV.split("\n", 1)[1].replace('",', '", '),
+    "titled.csv": "sep=,\nRows to forget; a question each,\n\n" + CSV,
     "semicolons.csv": "question;answer;\nWhich agent, then?;007;\nOù est “Zoë”?;None;\nWhen?;1984.50;",
     "tabs.tsv": "question\tanswer\nWhich agent, then?\t007\nOù est “Zoë”?\tNone\nWhen?\t1984.50",
     "lines.json": LINES,

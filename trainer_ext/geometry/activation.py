@@ -11,11 +11,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from transformers.pytorch_utils import Conv1D
 
 from geounlearn.errors import InputError
+from geounlearn.kernels import fast_linear
 from geounlearn.prompts import Example
 from geounlearn.trainer_ext.geometry.base import Geometry, GeometrySettings
 from geounlearn.trainer_ext.geometry.moments import second_moments
@@ -49,7 +51,8 @@ class _Layer:
 
     def project(self, matrix: Tensor) -> Tensor:
         matrix = matrix.to(self.projector.dtype)
-        return self.projector @ matrix if self.inputs_first else matrix @ self.projector
+        with fast_linear(matrix):  # P is symmetric.
+            return self.projector @ matrix if self.inputs_first else F.linear(matrix, self.projector)
 
 
 def _squared_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:

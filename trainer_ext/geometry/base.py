@@ -46,6 +46,10 @@ class Geometry:
     def __init__(self, model: PreTrainedModel, settings: GeometrySettings, bf16: bool = False) -> None:
         self.model, self.settings = model, settings
         self.compute_dtype = torch.bfloat16 if bf16 else model.dtype
+        if settings.project_scope is not None:
+            resolve(
+                model, settings.project_scope, "project_scope"
+            )  # A mistake also where nothing is projected.
         self.trained, self.projected = self.scopes()
         self.logs: dict[str, Tensor] = {}
         """What the last measured step did, still on the device."""

@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
 from geounlearn.errors import InputError
+from geounlearn.kernels import fast_linear
 from geounlearn.models import evaluating
 from geounlearn.packing import Query, packs
 
@@ -56,7 +57,7 @@ def second_moments(
 
     total = sum(map(len, sequences))
     bar = tqdm(desc="retain activations", total=len(sequences), unit="row", leave=False, delay=2)
-    with ExitStack() as hooks, evaluating(model), bar:
+    with ExitStack() as hooks, evaluating(model), fast_linear(model), bar:
         for name, layer in layers.items():
             hooks.enter_context(layer.register_forward_pre_hook(partial(observe, name)))
         for pack in packs(model, [Query(ids, ()) for ids in sequences]):

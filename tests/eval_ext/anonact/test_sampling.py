@@ -10,12 +10,12 @@ from scipy.stats import chi2_contingency
 from transformers import CONFIG_MAPPING
 
 from geounlearn.eval_ext.anonact.decoder import Decoder
-from geounlearn.eval_ext.anonact.kernels import fast_linear
 from geounlearn.eval_ext.anonact.measuring import first_tokens
 from geounlearn.eval_ext.anonact.probes import Probe
 from geounlearn.eval_ext.anonact.sampling import ENDED, TopK, continue_from, sample
 from geounlearn.eval_ext.anonact.settings import Settings
 from geounlearn.eval_ext.anonact.vectors import contrast, random_like
+from geounlearn.kernels import fast_linear
 from tests.eval_ext.anonact import reference
 from tests.tiny import FAMILIES, OTHER_FAMILIES, tiny_model
 

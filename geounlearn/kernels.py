@@ -21,15 +21,20 @@ class _OneDnnLinear(TorchFunctionMode):
             plain = (
                 type(weight) in (Tensor, torch.nn.Parameter) and inputs.dtype == weight.dtype == torch.float32
             )
-            if plain and weight.numel() >= _SMALLEST_WEIGHT and inputs.numel():
+            if (
+                plain
+                and not torch.is_autocast_enabled("cpu")
+                and weight.numel() >= _SMALLEST_WEIGHT
+                and inputs.numel()
+            ):
                 return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
         return func(*args, **kwargs or {})
 
 
-def fast_linear(model: PreTrainedModel) -> AbstractContextManager:
-    """For inference: run float32 linear layers through oneDNN, as `torch.compile` does.
+def fast_linear(operand: PreTrainedModel | Tensor) -> AbstractContextManager:
+    """Without gradients: run float32 linear layers through oneDNN, as `torch.compile` does.
 
     PyTorch's default is MKL, which leaves half the speed of an AMD processor with AVX-512 unused.
     """
     usable = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return _OneDnnLinear() if usable and model.device.type == "cpu" else nullcontext()
+    return _OneDnnLinear() if usable and operand.device.type == "cpu" else nullcontext()
