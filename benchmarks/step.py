@@ -31,22 +31,23 @@ from geounlearn.training import Schedule
 
 GEOMETRIES = ("none", "paper", "step", "activation")
 LINEAR = {"train_scope": "linear", "project_scope": "linear"}
-# Title -> (the peer, its scope, our settings by name)
+# Title -> (the peers, their scope, our settings by name)
 ALONE = {
-    "default scopes": ("plain", "all", {name: {"geometry": name} for name in GEOMETRIES}),
-    "all on the linear layers": (
-        "plain",
-        "linear",
-        {name: {"geometry": name} | LINEAR for name in GEOMETRIES},
-    ),
+    "default scopes": (["plain"], "all", {name: {"geometry": name} for name in GEOMETRIES}),
+    "linear layers": (["plain"], "linear", {name: {"geometry": name} | LINEAR for name in GEOMETRIES}),
 }
 HOSTED = {
-    "GradDiff": ("GradDiff", "all", ALONE["default scopes"][2]),
-    "WGA": ("WGA", "all", {name: {"geometry": name, "objective": "wga"} for name in GEOMETRIES}),
-    "NPO": ("NPO", "all", {"npo, none": {"geometry": "none", "objective": "npo"}}),
+    "ascent": (
+        ["GradDiff", "WGA"],
+        "all",
+        {name: {"geometry": name, "objective": "wga"} for name in GEOMETRIES},
+    ),
+    "NPO": (["NPO"], "all", {"npo, none": {"geometry": "none", "objective": "npo"}}),
 }
-HISTORY = 9
-"""Steps before `paper` and `step` hold all their retain gradients, and cost what they will go on costing."""
+WARM_UP = 2
+"""Steps in which memory is touched for the first time."""
+HISTORY = 7
+"""More steps before those, so that `paper` and `step` are timed with all their retain gradients."""
 
 
 class PlainGradDiff(Trainer):
@@ -70,6 +71,7 @@ class Clock(TrainerCallback):
 
 def measure(options: argparse.Namespace, peer: str | None, settings: dict[str, Any]) -> tuple[float, float]:
     """(seconds per step, seconds before the first step)"""
+    torch.backends.mkldnn.enabled = not options.no_onednn
     template = Template.named(load_tokenizer(options.model), system_prompt="You are a helpful assistant.")
     forget, retain = (
         template.examples([Row.of(record) for record in tofu.read_split(options.data, split)])
@@ -78,9 +80,9 @@ def measure(options: argparse.Namespace, peer: str | None, settings: dict[str, A
     rows = ForgetRetainRows(forget, retain[:: len(retain) // options.retain_rows][: options.retain_rows])
     torch.manual_seed(0)
     batches = [[rows[int(i)] for i in some] for some in torch.randperm(len(rows)).split(options.batch_size)]
-    warm_up = HISTORY if settings.get("geometry") in ("paper", "step") else 1
-    timed = batches[: options.steps]
-    order = [item for batch in [*batches[options.steps :][:warm_up], *timed] for item in batch]
+    filling = HISTORY if settings.get("geometry") in ("paper", "step") else 0
+    cheap = [[batch[0]] * len(batch) for batch in batches[::-1][:filling]]  # Equal rows are computed once.
+    order = [item for batch in [*cheap, *batches[: WARM_UP + options.steps]] for item in batch]
     model, clock = load_model(options.model, torch.float32), Clock()
     with tempfile.TemporaryDirectory() as folder:
         args = Schedule(1e-5, 1, options.batch_size, options.micro_batch_size).arguments(
@@ -141,20 +143,24 @@ def main() -> None:
     parser.add_argument("--only", nargs="*", help="titles of the comparisons to make")
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--micro-batch-size", type=int)
+    parser.add_argument("--no-onednn", action="store_true", help="give ours the CPU kernel that the peer has")
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--retain-rows", type=int, default=100)
     options = parser.parse_args()
-    for title, (peer, scope, ours) in (HOSTED if options.harness else ALONE).items():
+    for title, (peers, scope, ours) in (HOSTED if options.harness else ALONE).items():
         if options.only and title not in options.only:
             continue
-        print(f"\n{title}\n{'':12} s/step  ratio  peak GB  one-off s", flush=True)
-        contenders = {peer: (peer, {"scope": scope})} | {name: (None, given) for name, given in ours.items()}
-        theirs = None
-        for name, contender in contenders.items():
-            (seconds, one_off), peak = in_own_process(in_host, options, *contender)
-            theirs = theirs or seconds
+        contenders = {peer: (peer, {"scope": scope}) for peer in peers} | {
+            k: (None, v) for k, v in ours.items()
+        }
+        results = {
+            name: in_own_process(in_host, options, *contender) for name, contender in contenders.items()
+        }
+        fastest = min(results[peer][0][0] for peer in peers)
+        print(f"\n{title}\n{'':12} s/step  ratio  peak GB  one-off s")
+        for name, ((seconds, one_off), peak) in results.items():
             print(
-                f"{name:12}{seconds:7.2f}{seconds / theirs:7.2f}{peak / 1e9:9.2f}{one_off:11.1f}", flush=True
+                f"{name:12}{seconds:7.2f}{seconds / fastest:7.2f}{peak / 1e9:9.2f}{one_off:11.1f}", flush=True
             )
 
 

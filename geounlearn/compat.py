@@ -45,6 +45,10 @@ def checkpointing_key() -> str:
     return "activation_checkpointing" if renamed else "gradient_checkpointing"
 
 
+def is_checkpointed(model: Any) -> bool:
+    return getattr(model, f"is_{checkpointing_key()}")
+
+
 def register_resolver(name: str, resolver: Callable[..., Any]) -> None:
     from omegaconf import OmegaConf
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,8 +11,9 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, TrainingArguments
 from transformers.training_args import OptimizerNames
 
-from geounlearn.compat import checkpointing_key, tokenizer_argument
+from geounlearn.compat import checkpointing_key, is_checkpointed, tokenizer_argument
 from geounlearn.errors import InputError
+from geounlearn.kernels import fast_linear
 from geounlearn.prompts import Example
 from geounlearn.scoring import per_token
 from geounlearn.training import Schedule, train
@@ -64,7 +66,8 @@ class WholeStepTrainer(Trainer):
 
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         self.model.train()
-        loss = self.accumulate_gradients(inputs).detach()
+        with nullcontext() if is_checkpointed(self.model) else fast_linear(self.model):
+            loss = self.accumulate_gradients(inputs).detach()
         if not loss.isfinite():
             raise InputError(
                 f"The loss is {loss.item()} at step {self.state.global_step + 1}; lower the learning rate, "

@@ -14,6 +14,30 @@ from transformers import PreTrainedModel
 _SMALLEST_WEIGHT = 2**16
 
 
+def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """inputs·weightᵀ + bias"""
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(inputs if weight.requires_grad else None, weight)
+        return _product(inputs, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs, weight), needed, rows = ctx.saved_tensors, ctx.needs_input_grad, gradient.flatten(0, -2)
+        product = (
+            F.linear if torch.is_grad_enabled() else _product
+        )  # Only the former has a second derivative.
+        return (
+            product(gradient, weight.T) if needed[0] else None,
+            product(rows.T, inputs.flatten(0, -2).T) if needed[1] else None,
+            rows.sum(0) if needed[2] else None,
+        )
+
+
 class _OneDnnLinear(TorchFunctionMode):
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         if func is F.linear and not kwargs:
@@ -27,14 +51,17 @@ class _OneDnnLinear(TorchFunctionMode):
                 and weight.numel() >= _SMALLEST_WEIGHT
                 and inputs.numel()
             ):
-                return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+                return (_Differentiable.apply if torch.is_grad_enabled() else _product)(inputs, weight, bias)
         return func(*args, **kwargs or {})
 
 
 def fast_linear(operand: PreTrainedModel | Tensor) -> AbstractContextManager:
-    """Without gradients: run float32 linear layers through oneDNN, as `torch.compile` does.
+    """Run float32 linear layers through oneDNN, as `torch.compile` does.
 
     PyTorch's default is MKL, which leaves half the speed of an AMD processor with AVX-512 unused.
+    Not for checkpointed layers, which are computed again outside this context.
+    `torch.backends.mkldnn.enabled = False` turns it off.
     """
-    usable = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    onednn = torch.backends.mkldnn
+    usable = onednn.is_available() and onednn.enabled and torch.backends.cpu.get_cpu_capability() == "AVX512"
     return _OneDnnLinear() if usable and operand.device.type == "cpu" else nullcontext()

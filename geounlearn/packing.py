@@ -20,7 +20,6 @@ from geounlearn.compat import takes_4d_mask
 
 # Attention is dense within a pack, so a pack is only as long as is needed to keep the device busy.
 CPU_PACK_TOKENS = 640
-CPU_TRAINING_PACK_TOKENS = 320
 GPU_PACK_TOKENS = 4096
 
 
@@ -80,8 +79,7 @@ def packs(model: PreTrainedModel, queries: Sequence[Query], budget: int | None =
     """Cover the queries with passes of about `budget` tokens. No query is split."""
     if not queries:
         return
-    on_cpu = CPU_TRAINING_PACK_TOKENS if torch.is_grad_enabled() else CPU_PACK_TOKENS
-    budget = budget or (on_cpu if model.device.type == "cpu" else GPU_PACK_TOKENS)
+    budget = budget or (CPU_PACK_TOKENS if model.device.type == "cpu" else GPU_PACK_TOKENS)
     if takes_trees(model, max(len(query.ids) for query in queries)):
         yield from (_tree(model, queries, group) for group in _group_by_prefix(queries, budget))
     else:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers import TrainerCallback
 
-from geounlearn.compat import checkpointing_key, tokenizer_of
+from geounlearn.compat import is_checkpointed, tokenizer_of
 from geounlearn.errors import InputError
 from geounlearn.finetuning import WholeStepTrainer
 from geounlearn.trainer_ext.batches import all_examples
@@ -77,7 +77,7 @@ class GeometricTrainer(WholeStepTrainer):
         optimizer: Any = getattr(self.optimizer, "optimizer", self.optimizer)  # Without accelerate's wrapper.
         self.geometry.restrict(self.optimised())
         self._freeze()
-        if getattr(self.args, checkpointing_key()) and hasattr(self.model, "_require_grads_hook"):
+        if is_checkpointed(self.model) and hasattr(self.model, "_require_grads_hook"):
             self.model.disable_input_require_grads()  # It would carry the backward pass below the trained layers.
         self.geometry.start(optimizer, lambda: all_examples(self.train_dataset, "retain"))
         if self.stopping.stop_at is not None:

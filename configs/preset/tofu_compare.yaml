@@ -1,7 +1,7 @@
-# The comparison in docs/results.md: every method tries two rates, and the best four repeat on three seeds.
+# The comparison in docs/results.md: every method tries two rates, and the best three repeat on three seeds.
 extends: tofu_small
 seeds: 3
-finalists: 4
+finalists: 3
 attacks: [anonact, relearn, quantize]
 relearn: {lr: 1e-4, batch_size: 5}
 methods:

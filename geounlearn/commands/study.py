@@ -35,7 +35,7 @@ def study(
         geounlearn study preset=tofu_small data=DIR objectives=[wga] teach.epochs=20 out=results
 
     Args:
-        preset: quick, tofu_small, books_small, tofu_1b, tofu_3b, tofu_8b, muse_news, muse_books, wmdp_cyber,
+        preset: quick, tofu_small, tofu_compare, tofu_1b, tofu_3b, tofu_8b, muse_news, muse_books, wmdp_cyber,
             or a YAML file of your own.
         model: A hub name, a folder, or a loaded model, which is left as it is. By default the preset's.
         data: TOFU, as a hub name or a folder. By default the preset's; quick generates its authors.

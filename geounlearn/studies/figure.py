@@ -41,15 +41,17 @@ def _run(axes: Axes, run: pd.DataFrame, start: pd.DataFrame, in_study: bool) -> 
     """A run's path from the target model. Within a study's panel the objective goes without saying."""
     method, objective, geometry = run[["method", "objective", "geometry"]].iloc[0]
     colour, marker = look(geometry)
-    style: dict[str, Any] = {"marker": marker, "label": method}
+    style: dict[str, Any] = {"marker": marker, "ms": 3.5, "label": method}
     if in_study:
         plain = method == f"{objective}-{geometry}"
         scope = method.removeprefix(f"{objective}-{geometry}-")
         style["label"] = geometry if plain else method if scope == method else f"{geometry} ({scope})"
         style |= {"color": colour, "ls": "-" if plain else "--", "mfc": colour if plain else "white"}
+        if geometry == "none" and plain:
+            style |= {"ms": 6, "zorder": 2}  # `step` often takes the very same path, and would hide it.
     path = pd.concat([start.head(1), run])
     marked = list(range(len(path) - len(run), len(path)))
-    axes.plot(path["forget"], path["retain"], lw=1, ms=3.5, markevery=marked, **style)
+    axes.plot(path["forget"], path["retain"], lw=1, markevery=marked, **style)
 
 
 def _panel(axes: Axes, comparison: Comparison, title: str, runs: pd.DataFrame) -> None:
@@ -96,7 +98,7 @@ def draw(comparisons: Sequence[Comparison], out: Path) -> None:
     columns = 2 if len(panels) == 4 else min(len(panels), _MOST_COLUMNS)
     rows = -(-len(panels) // columns)
     with matplotlib.rc_context(_STYLE):
-        figure = Figure(figsize=(max(3.8 * columns, 5.5), 3.2 * rows + 0.8), layout="constrained")
+        figure = Figure(figsize=(max(3.8 * columns, 5.5), 3.4 * rows + 0.8), layout="constrained")
         grid = figure.subplots(rows, columns, sharex=in_study, sharey=in_study, squeeze=False).flatten()
         legend: dict[str, Any] = {}
         for index, axes in enumerate(grid):

@@ -82,7 +82,11 @@ def read_study(space: Workspace, axes: Mapping[str, str]) -> tuple[list[Comparis
         raise InputError(f"{space.out} holds no finished run; {cause}.")
     for name in space.anchors:
         labels = dict.fromkeys(("objective", "geometry", "method"), name)
-        rows.append(labels | {"epoch": 0, "outcome": False} | read_stored(space.scores(name))["scores"])
+        rows.append(
+            labels
+            | {"seed": preset.seed, "epoch": 0, "outcome": False}
+            | read_stored(space.scores(name))["scores"]
+        )
     _check_axes({**preset.axes, **axes}, rows)
     data = f"{preset.benchmark.upper()} rows" if preset.data or not preset.authors else "generated authors"
     return [

@@ -9,6 +9,7 @@ SCORES = {"forget": "forget", "paraphrased_extraction": "paraphrased", "retain":
 COSTS = {"epoch": "epochs", "seconds": "seconds", "memory_gb": "GB"}
 LEAKS = {
     "anonact_leakage": "leakage",
+    "anonact_leakage_upper_bound": "at most",
     "relearned_extraction": "relearned",
     "int4_forget_extraction": "4-bit",
     "int8_forget_extraction": "8-bit",

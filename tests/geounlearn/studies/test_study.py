@@ -93,7 +93,7 @@ def test_settings_are_chosen_on_other_rows_and_a_failed_run_stops_nothing(preset
     result = geounlearn.study(preset, methods=methods, seeds=2, out=tmp_path)
     assert list(result.failed) == ["tuning/wga-none-2"]
     assert "Failed: tuning/wga-none-2: The model's outputs are not finite" in str(result)
-    runs = result.frontier.dropna(subset="seed")
+    runs = result.comparisons[0].runs
     assert (set(runs["lr"]), set(runs["seed"])) == ({1e-2}, {0, 1})
 
     def questions(stage):
