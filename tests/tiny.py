@@ -43,7 +43,9 @@ def tiny_model(family="llama", seed=0, dtype=torch.float32, **changes):
     tokens = {"bos_token_id": 1, "eos_token_id": 0, "pad_token_id": None}
     config = AutoConfig.for_model(family, **settings | tokens | (FAMILIES | OTHER_FAMILIES)[family] | changes)
     torch.manual_seed(seed)
-    return AutoModelForCausalLM.from_config(config).to(dtype).eval()
+    # Before transformers 5, GPT-2's mask for sdpa overflows in float64.
+    attention = {"attn_implementation": "eager"} if (family, dtype) == ("gpt2", torch.float64) else {}
+    return AutoModelForCausalLM.from_config(config, **attention).to(dtype).eval()
 
 
 def tiny_tokenizer(chat=False, bos=False):

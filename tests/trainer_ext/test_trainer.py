@@ -88,7 +88,8 @@ def test_the_papers_scope_is_the_last_blocks_the_final_norm_and_the_head():
 
 
 @pytest.mark.parametrize("geometry", GEOMETRIES)
-def test_small_steps_survive_in_a_bf16_model(geometry):
+def test_small_steps_survive_in_a_bf16_model(geometry, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")  # transformers 4 leaves it set for later runs.
     model = tiny_model(dtype=torch.bfloat16, initializer_range=0.02)
     before = weights(model)["model.layers.1.mlp.up_proj.weight"].float()
     run(model, args={"learning_rate": 1e-5, "bf16": True}, geometry=geometry)
