@@ -63,8 +63,8 @@ def retain_change(seed, rate, alpha, geometry="paper"):
 @few
 @given(seeds)
 def test_under_paper_halving_the_step_quarters_the_retain_change(seed):
-    assert retain_change(seed, 2e-8, 0) / retain_change(seed, 1e-8, 0) == pytest.approx(4, rel=0.03)
-    assert retain_change(seed, 2e-8, 0, "none") / retain_change(seed, 1e-8, 0, "none") == pytest.approx(
+    assert retain_change(seed, 2e-6, 0) / retain_change(seed, 1e-6, 0) == pytest.approx(4, rel=0.03)
+    assert retain_change(seed, 2e-6, 0, "none") / retain_change(seed, 1e-6, 0, "none") == pytest.approx(
         2, rel=0.03
     )
 
@@ -72,7 +72,7 @@ def test_under_paper_halving_the_step_quarters_the_retain_change(seed):
 @few
 @given(seeds, st.sampled_from([0.01, 1.0]))
 def test_under_paper_a_small_step_lowers_the_retain_loss(seed, alpha):
-    assert retain_change(seed, 1e-8, alpha) < 0
+    assert retain_change(seed, 1e-6, alpha) < 0
 
 
 @few
