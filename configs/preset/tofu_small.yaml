@@ -1,4 +1,4 @@
-# Real TOFU rows on the first blocks of a small model. The settings were chosen on other rows: see docs/results.md.
+# Real TOFU rows on the first blocks of a small model. docs/results.md says how the settings were chosen.
 model: EleutherAI/pythia-70m
 blocks: 3
 data: locuslab/TOFU
