@@ -12,7 +12,9 @@ ROWS_PER_AUTHOR = 20
 def read_split(data: str | Path, split: str) -> list[Record]:
     """`data` is a hub name, or a folder that holds `<split>.json` or lists its files in a data set card."""
     folder = Path(data).expanduser()
-    if folder.is_dir() and ((folder / f"{split}.json").exists() or not (folder / "README.md").exists()):
+    card = folder / "README.md"
+    listed = card.is_file() and b"\nconfigs:" in card.read_bytes()
+    if folder.is_dir() and ((folder / f"{split}.json").exists() or not listed):
         return read_table(folder / f"{split}.json", f"the TOFU split {split}")
     return read_hub(str(data), split, "train")
 
