@@ -36,15 +36,20 @@ def _options(source: str) -> tuple[str, dict[str, str]]:
 
 
 def _folder(folder: Path, kind: str | None, columns: Collection[str]) -> list[Record]:
-    """Its files at any depth, by name. Hidden files, a README and a licence are no data."""
+    """Its files at any depth, by name, and a linked folder once. Hidden files, a README and a licence are no data."""
     files: list[Path] = []
     others: list[Path] = []
 
     def refuse(error: OSError) -> None:
         raise error
 
+    visited: set[Path] = set()
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
+        if (real := Path(parent).resolve()) in visited:
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
         for file in (Path(parent, name) for name in names):
             if not file.name.startswith(".") and not _NOT_DATA.fullmatch(file.name):
                 (files if kind or file.suffix.lower() in SUFFIXES else others).append(file)

@@ -106,6 +106,14 @@ def test_plain_text_is_read_by_paragraph_line_or_whole(tmp_path, options, pieces
     assert {int(record.origin.split()[-1]): record.text("text") for record in records} == pieces
 
 
+def test_a_link_back_to_a_folder_repeats_no_row(tmp_path):
+    (tmp_path / "part").mkdir()
+    (tmp_path / "part/rows.jsonl").write_text('{"text": "once"}')
+    (tmp_path / "part/loop").symlink_to(tmp_path)
+    (tmp_path / "latest").symlink_to(tmp_path / "part")
+    assert [row.answer for row in read_rows(tmp_path, "rows")] == ["once"]
+
+
 def test_a_folder_gives_its_files_by_name_and_says_which_it_left(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("geounlearn"), "propagate", True)
     (tmp_path / "b").mkdir()
