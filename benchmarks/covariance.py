@@ -1,4 +1,4 @@
-"""The covariances of `activation`: their cost in retain rows, their cache, and ways to store P.
+"""The covariances of `activation`: their cost in retain rows, their cache, and ways to store Q.
 
 python -m benchmarks.covariance --data TOFU_DIR [--rows 40]
 """
@@ -47,23 +47,23 @@ def seconds_for(options: argparse.Namespace, rows: int) -> float:
 
 
 def stored_forms(moment: Tensor) -> dict[str, Tensor]:
-    """P as each way of storing it gives it back. I - P of rank d/2 takes half the room of dense P."""
-    exact = projector(moment, DAMPING)
-    values, vectors = torch.linalg.eigh(exact)
+    """Q as each way of storing it gives it back. For the symmetric root, I - Q of rank d/2 takes half the room."""
+    exact = projector(moment, DAMPING, root=True)
+    values, vectors = torch.linalg.eigh(exact.T @ exact)
     forms = {"dense, float32": exact, "dense, bfloat16": exact.bfloat16().double()}
     for share in (2, 4):
-        kept = values.clone()
+        kept = values.clamp(min=0).sqrt()
         kept[len(kept) // share :] = 1
-        forms[f"I - P of rank d/{share}"] = vectors * kept @ vectors.T
+        forms[f"I - Q of rank d/{share}"] = vectors * kept @ vectors.T
     return forms
 
 
 def storage(options: argparse.Namespace) -> dict[str, float]:
-    """tr(P·A·P), the change of the retain outputs for a random B, over that for the exact P. Every fifth input."""
+    """tr(Q·A·Qᵀ), the change of the retain outputs for a random B, over that for the exact Q. Every fifth input."""
     ratios: dict[str, list[Tensor]] = {}
     for moment in moments_of(load_model(options.model), options, "retain90", 10 * options.rows)[::5]:
         a = moment.matrix.double()
-        drifts = {name: (p @ a * p).sum() for name, p in stored_forms(moment.matrix).items()}
+        drifts = {name: (q @ a * q).sum() for name, q in stored_forms(moment.matrix).items()}
         for name, drift in drifts.items():
             ratios.setdefault(name, []).append(drift / drifts["dense, float32"])
     return {name: float(torch.stack(values).mean()) for name, values in ratios.items()}
@@ -81,7 +81,7 @@ def main() -> None:
         for rows, note in [(options.rows, ""), (10 * options.rows, ""), (10 * options.rows, ", from disk")]:
             seconds, peak = in_own_process(seconds_for, options, rows)
             print(f"{f'{rows}{note}':20}{seconds:7.1f}{peak / 1e9:9.2f}", flush=True)
-        print(f"\n{'P stored as':20}retain drift")
+        print(f"\n{'Q stored as':20}retain drift")
         for name, ratio in storage(options).items():
             print(f"{name:20}{ratio:12.3f}")
 

@@ -16,14 +16,14 @@ import geounlearn
 from geounlearn import tofu
 from geounlearn.models import load_model, load_tokenizer
 from geounlearn.prompts import Template
-from geounlearn.rows import Row, read_rows
+from geounlearn.rows import Row, read_rows, spread
 from geounlearn.scoring import score_answers
-from geounlearn.studies.splits import spread
 
 METHODS = {
     "`activation`, defaults": {},
     "with `own_samples=64`": {"own_samples": 64},
-    "WGA": {"geometry": "none", "lr": 1.5e-4, "alpha": 3, "momentum": 0.5},
+    "with `alpha=5`": {"alpha": 5},
+    "WGA": {"geometry": "none", "lr": 1.7e-4, "alpha": 5, "beta": 4, "momentum": 0},
 }
 
 

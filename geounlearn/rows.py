@@ -3,6 +3,7 @@
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from geounlearn.errors import InputError
 from geounlearn.tables import Record, Table, read_table
@@ -41,3 +42,9 @@ def check_disjoint(forget: Sequence[Row], retain: Sequence[Row]) -> None:
             raise InputError(
                 f"The same row is to be forgotten ({twin.origin}) and retained ({row.origin}); remove one."
             )
+
+
+def spread(rows: Sequence[Any], most: int) -> list[Any]:
+    """At most `most` rows, evenly spaced."""
+    count = min(most, len(rows))
+    return [rows[index * len(rows) // count] for index in range(count)]

@@ -53,6 +53,21 @@ class Record(TrainerCallback):
             write_record(self.trainer, self.method | schedule | more)
 
 
+class _TellRate(TrainerCallback):
+    def __init__(self, geometry: str) -> None:
+        self.geometry = geometry
+
+    def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
+        advice = "type trainer.args.learning_rate to change it"
+        logger.info("learning_rate=%g suits %s; %s.", args.learning_rate, self.geometry, advice)
+
+
+def host_keywords(given: dict[str, Any]) -> dict[str, Any]:
+    """Remove and return what the harness gives to every trainer."""
+    own = {key: given.pop(key) for key in ("evaluators", "template_args") if key in given}
+    return own | trainer.trainer_keywords(given)
+
+
 def _wrapped(name: str, method_args: dict[str, Any], **keywords: Any) -> tuple[Trainer, dict[str, Any]]:
     if "objective" in method_args:
         raise InputError(f"method_args names both an objective and the trainer {name}; keep one.")
@@ -73,10 +88,7 @@ def _wrapped(name: str, method_args: dict[str, Any], **keywords: Any) -> tuple[T
 
 def GeometricUnlearning(args: TrainingArguments, **keywords: Any) -> Trainer:
     """Our trainer, or with `trainer=NAME` that trainer of the registry under the geometry."""
-    host: dict[str, Any] = {
-        key: keywords.pop(key) for key in ("evaluators", "template_args") if key in keywords
-    }
-    host |= trainer.trainer_keywords(keywords)
+    host = host_keywords(keywords)
     plain = {
         key: OmegaConf.to_object(value) if OmegaConf.is_config(value) else value
         for key, value in keywords.items()
@@ -89,10 +101,6 @@ def GeometricUnlearning(args: TrainingArguments, **keywords: Any) -> Trainer:
         made = WithEvaluators(args=args, **host, **method_args)
         settings = made.method.flat()
     if args.learning_rate is None:
-        logger.info(
-            "learning_rate=%g suits %s; type trainer.args.learning_rate to change it.",
-            made.args.learning_rate,
-            settings["geometry"],
-        )
+        made.add_callback(_TellRate(settings["geometry"]))
     made.add_callback(Record(made, settings))
     return made

@@ -6,15 +6,14 @@ from typing import Any
 
 from transformers import PreTrainedModel, Trainer, TrainingArguments
 
-from geounlearn.anonymiser.mapping import Anonymiser, read_mapping
+from geounlearn.anonymiser.mapping import Anonymiser, mapping_rows, read_mapping
 from geounlearn.compat import checkpointing_key
 from geounlearn.errors import check_range, unknown
 from geounlearn.plugins.experiments import without_stock_settings
-from geounlearn.plugins.trainers import Record, WithEvaluators
+from geounlearn.plugins.trainers import Record, WithEvaluators, host_keywords
 from geounlearn.trainer_ext.batches import all_examples
 from geounlearn.trainer_ext.editors import check_one_process, whp
 from geounlearn.trainer_ext.settings import take
-from geounlearn.trainer_ext.trainer import trainer_keywords
 from geounlearn.training import Schedule
 
 _KEYS = ["alpha", "anchors", "tagger", "instruction_model", "stand_ins", "seed"]
@@ -22,15 +21,18 @@ _KEYS += [key.name for key in fields(whp.Labelling)]
 
 
 class _Hosted(whp.WhoIsHarryPotter, WithEvaluators):
-    pass
+    made_from: dict[str, Any]
+
+    def settings(self) -> dict[str, Any]:
+        """A checkpoint resumes only towards the labels that it was trained on."""
+        return super().settings() | {"labels": self.made_from}
 
 
 def WhoIsHarryPotter(model: PreTrainedModel, args: TrainingArguments, **keywords: Any) -> Trainer:
     """Reinforces and labels at once, and returns the trainer that unlearns."""
     check_one_process("WhoIsHarryPotter")
     tokenizer = keywords.get("processing_class") or keywords["tokenizer"]
-    host: dict[str, Any] = {key: keywords.pop(key, None) for key in ("evaluators", "template_args")}
-    host |= trainer_keywords(keywords)
+    host = host_keywords(keywords)
     _, given = without_stock_settings(args, {"seed": args.seed} | keywords)
     for key in sorted(given.keys() - _KEYS):
         raise unknown("setting of WhoIsHarryPotter", key, _KEYS)
@@ -47,5 +49,6 @@ def WhoIsHarryPotter(model: PreTrainedModel, args: TrainingArguments, **keywords
     (out := Path(args.output_dir)).mkdir(parents=True, exist_ok=True)
     labels = labelling.labels(model.to(args.device), examples, anchors, schedule, out)
     made = _Hosted(model, args, labels, alpha, **host)
+    made.made_from = labelling.flat() | {"anchors": list(mapping_rows(anchors.terms))}
     made.add_callback(Record(made, {"method": "whp", "alpha": alpha} | labelling.flat()))
     return made

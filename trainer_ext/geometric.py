@@ -15,6 +15,7 @@ from geounlearn.scale.memory import Job
 from geounlearn.scale.trainer import WholeStepTrainer
 from geounlearn.trainer_ext.batches import all_examples, collate, examples_of, original
 from geounlearn.trainer_ext.geometry.base import GeometrySettings
+from geounlearn.trainer_ext.pacing import paced_rate
 from geounlearn.trainer_ext.scopes import resolve
 from geounlearn.trainer_ext.settings import Stopping, geometry_class
 from geounlearn.trainer_ext.stopping import StopWhenForgotten
@@ -31,8 +32,23 @@ class GeometricTrainer(WholeStepTrainer):
             weights = resolve(self.model, kind.trained_scope(settings) or "linear", "train_scope")
             adapters.inject(self.model, self.scale.lora_rank, weights)
         self.geometry = kind(self.model, settings, self.args.bf16)
-        if self.args.learning_rate is None:
+        self._examples: dict[str, list[Example]] = {}
+        self._pace = None
+        if self.args.learning_rate is not None and settings.pace is not None:
+            raise InputError("Both the learning rate and pace are given, and pace sets the rate; keep one.")
+        if self.args.learning_rate is None and self.optimizer is not None:
+            self.args.learning_rate = self.optimizer.defaults["lr"]
+        elif self.args.learning_rate is None and kind.pace is not None:
+            self._pace = settings.pace or kind.pace
+            self.args.learning_rate = 1.0  # For the optimiser to be made with, until `start` measures it.
+        elif self.args.learning_rate is None:
             self.args.learning_rate = self.geometry.default_rate()
+
+    def examples(self, part: str) -> list[Example]:
+        """Every forget or retain row, read once."""
+        if part not in self._examples:
+            self._examples[part] = all_examples(self.train_dataset, part)
+        return self._examples[part]
 
     def first_item(self) -> Any:
         with torch.random.fork_rng(devices=[]):
@@ -74,9 +90,9 @@ class GeometricTrainer(WholeStepTrainer):
         if is_checkpointed(self.model) and hasattr(self.model, "_require_grads_hook"):
             self.model.disable_input_require_grads()  # It would carry the backward pass below the trained layers.
         super().begin()
-        self.geometry.prepare(self.optimizer, lambda: all_examples(self.train_dataset, "retain"), self.launch)
+        self.geometry.prepare(self.optimizer, lambda: self.examples("retain"), self.launch)
         if self.stopping.stop_at is not None:
-            answers = all_examples(self.train_dataset, "forget")
+            answers = self.examples("forget")
             if (tokenizer := tokenizer_of(self)) is not None:
                 answers = [answer.without_ending(tokenizer) for answer in answers]
             # First, so that whatever saves a checkpoint knows whether the run goes on.
@@ -84,6 +100,9 @@ class GeometricTrainer(WholeStepTrainer):
 
     def start(self) -> None:
         self.geometry.start(self.backend)
+        if self._pace is not None:
+            self.set_rate(paced_rate(self, self.examples("forget"), self._pace))
+        self._examples.clear()
 
     @property
     def measuring(self) -> bool:
@@ -123,6 +142,12 @@ class GeometricTrainer(WholeStepTrainer):
 
     def resume_values(self, values: dict[str, Any]) -> None:
         self.geometry.resume(self.first_step)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """The run goes on at the rate that it first measured, which rounding or dropout may not give again."""
+        super()._load_optimizer_and_scheduler(checkpoint)
+        if self._pace is not None and hasattr(self.lr_scheduler, "base_lrs"):
+            self.args.learning_rate = self.lr_scheduler.base_lrs[0]
 
     def step_logs(self) -> dict[str, Tensor]:
         return self.geometry.logs

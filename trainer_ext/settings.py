@@ -46,7 +46,7 @@ class Loss:
         check_range("gamma", self.gamma, 0, above=True)
         check_range("alpha", self.alpha, 0)
         for name, value in self.parameters.items():
-            check_range(name, value, 0, above=name in ("beta", "rarity"))
+            check_range(name, value, 0, above=name in ("beta", "rarity", "copied"))
 
     @property
     def forget(self) -> Objective:

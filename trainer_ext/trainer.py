@@ -14,7 +14,7 @@ from geounlearn.errors import InputError
 from geounlearn.scale.backend import Shard
 from geounlearn.scale.memory import Job
 from geounlearn.scale.settings import Scale
-from geounlearn.trainer_ext.batches import all_examples, collate, examples_of, original
+from geounlearn.trainer_ext.batches import collate, examples_of, original
 from geounlearn.trainer_ext.geometric import GeometricTrainer
 from geounlearn.trainer_ext.objectives.terms import Batch, Objective
 from geounlearn.trainer_ext.reference import Reference
@@ -49,7 +49,7 @@ class GeometricUnlearning(GeometricTrainer):
         )
         self.use_geometry(self.method.geometry, self.method.stopping, self.method.needs_retain_rows)
         if self.method.momentum is not None:
-            self.args.adam_beta1 = self.method.momentum
+            self.args.adam_beta1 = float(self.method.momentum)
         needs_alternates = self.method.loss.forget.needs_alternates and self.train_dataset is not None
         if needs_alternates and "alternate" not in self.first_item()["forget"]:
             raise InputError(
@@ -82,9 +82,9 @@ class GeometricUnlearning(GeometricTrainer):
         if self._copies_model:
             self.reference.keep_copy(self.model, sharing=not self.launch.is_sharded)
         elif self.method.loss.forget.reference == "forget_rows":
-            self.reference.remember(self.model, all_examples(self.train_dataset, "forget"), self.processes)
+            self.reference.remember(self.model, self.examples("forget"), self.processes)
         if self.method.loss.forget.reference == "retain_tokens" and "retain" in self.first_item():
-            self.reference.count_tokens(all_examples(self.train_dataset, "retain"))
+            self.reference.count_tokens(self.examples("retain"))
 
     def _backward(
         self,

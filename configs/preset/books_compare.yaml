@@ -1,4 +1,4 @@
-# tofu_compare on text, with a whole model and one seed. Each method takes its best setting from there.
+# tofu_compare on text, with a whole model and one seed. No method is tuned on text.
 # `python -m benchmarks.muse_shaped BOOKS DIR` makes data=DIR from a folder of books.
 model: EleutherAI/pythia-70m
 benchmark: muse
@@ -15,9 +15,9 @@ methods:
   - {objective: grad_diff, geometry: none, lr: 6e-5, alpha: 10, momentum: 0.5}
   - {objective: grad_diff, geometry: paper, lr: 6e-5, alpha: 10, momentum: 0.5}
   - {objective: grad_diff, geometry: step, lr: 6e-5, alpha: 10, momentum: 0.5}
-  - {objective: wga, geometry: none, lr: 6e-5, alpha: 10, momentum: 0.5}
-  - {objective: wga, geometry: paper, lr: 6e-5, alpha: 10, momentum: 0.5}
-  - {objective: wga, geometry: step, lr: 6e-5, alpha: 10, momentum: 0.5}
+  - {objective: wga, geometry: none, lr: 4.5e-5, alpha: 10, beta: 4, momentum: 0.5}
+  - {objective: wga, geometry: paper, lr: 4.5e-5, alpha: 10, beta: 4, momentum: 0.5}
+  - {objective: wga, geometry: step, lr: 4.5e-5, alpha: 10, beta: 4, momentum: 0.5}
   - {objective: npo, geometry: none, lr: 1e-4, alpha: 3}
   - {objective: npo, geometry: paper, lr: 1e-4, alpha: 3}
   - {objective: npo, geometry: step, lr: 1e-4, alpha: 3}

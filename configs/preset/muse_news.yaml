@@ -21,36 +21,36 @@ methods:
   - {objective: grad_diff, geometry: none, lr: &plain [5e-6, 1e-5, 2e-5, 5e-5]}
   - {objective: grad_diff, geometry: paper, lr: *plain}
   - {objective: grad_diff, geometry: step, lr: *plain}
-  - {objective: grad_diff, geometry: activation, lr: &projected [1e-4, 2e-4, 4e-4, 1e-3]}
+  - {objective: grad_diff, geometry: activation, pace: &paces [0.5, 1, 2, 4]}
   - {objective: grad_ascent, geometry: none, lr: *plain}
   - {objective: grad_ascent, geometry: paper, lr: *plain}
   - {objective: grad_ascent, geometry: step, lr: *plain}
-  - {objective: grad_ascent, geometry: activation, lr: *projected}
+  - {objective: grad_ascent, geometry: activation, pace: *paces}
   - {objective: wga, geometry: none, lr: *plain}
   - {objective: wga, geometry: paper, lr: *plain}
   - {objective: wga, geometry: step, lr: *plain}
-  - {objective: wga, geometry: activation, lr: *projected}
+  - {objective: wga, geometry: activation, pace: *paces}
   - {objective: npo, geometry: none, lr: *plain}
   - {objective: npo, geometry: paper, lr: *plain}
   - {objective: npo, geometry: step, lr: *plain}
-  - {objective: npo, geometry: activation, lr: *projected}
+  - {objective: npo, geometry: activation, pace: *paces}
   - {objective: simnpo, geometry: none, lr: *plain}
   - {objective: simnpo, geometry: paper, lr: *plain}
   - {objective: simnpo, geometry: step, lr: *plain}
-  - {objective: simnpo, geometry: activation, lr: *projected}
+  - {objective: simnpo, geometry: activation, pace: *paces}
   - {objective: undial, geometry: none, lr: *plain}
   - {objective: undial, geometry: paper, lr: *plain}
   - {objective: undial, geometry: step, lr: *plain}
-  - {objective: undial, geometry: activation, lr: *projected}
+  - {objective: undial, geometry: activation, pace: *paces}
   - {objective: ceu, geometry: none, lr: *plain}
   - {objective: ceu, geometry: paper, lr: *plain}
   - {objective: ceu, geometry: step, lr: *plain}
-  - {objective: ceu, geometry: activation, lr: *projected}
+  - {objective: ceu, geometry: activation, pace: *paces}
   - {objective: satimp, geometry: none, lr: *plain}
   - {objective: satimp, geometry: paper, lr: *plain}
   - {objective: satimp, geometry: step, lr: *plain}
-  - {objective: satimp, geometry: activation, lr: *projected}
+  - {objective: satimp, geometry: activation, pace: *paces}
   - {objective: margin, geometry: none, lr: *plain}
   - {objective: margin, geometry: paper, lr: *plain}
   - {objective: margin, geometry: step, lr: *plain}
-  - {objective: margin, geometry: activation, lr: *projected}
+  - {objective: margin, geometry: activation, pace: *paces}

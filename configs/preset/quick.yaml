@@ -13,9 +13,9 @@ methods:
   - {objective: grad_diff, geometry: none, train_scope: linear, lr: 2e-5, alpha: 3}
   - {objective: grad_diff, geometry: paper, lr: 1e-5, alpha: 1}
   - {objective: grad_diff, geometry: step, lr: 1e-5, alpha: 1}
-  - {objective: grad_diff, geometry: activation, lr: 1.5e-4, damping: 0.01}
+  - {objective: grad_diff, geometry: activation, lr: 1.5e-4, damping: 0.01, whiten: false}
   - {objective: wga, geometry: none, lr: 1e-5, alpha: 1}
   - {objective: wga, geometry: none, train_scope: linear, lr: 2e-5, alpha: 3}
   - {objective: wga, geometry: paper, lr: 1e-5, alpha: 1}
   - {objective: wga, geometry: step, lr: 1e-5, alpha: 1}
-  - {objective: wga, geometry: activation, lr: 5e-4, damping: 0.001}
+  - {objective: wga, geometry: activation, lr: 5e-4, damping: 0.001, whiten: false}

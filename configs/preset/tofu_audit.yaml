@@ -5,5 +5,5 @@ model: EleutherAI/pythia-70m
 data: locuslab/TOFU
 study:
   methods:
-    - {objective: wga, geometry: activation, lr: 2e-3, damping: 0.001}
+    - {objective: wga, geometry: activation, lr: 2e-3, damping: 0.001, whiten: false}
 audit: {layers: [-1, -2], coefs: [2, 1, 4], samples: 100, max_new_tokens: 4}

@@ -11,9 +11,9 @@ methods:
   - {objective: grad_diff, geometry: none, lr: 6e-5, alpha: 10, momentum: [0.9, 0.5]}
   - {objective: grad_diff, geometry: paper, lr: 6e-5, alpha: 10, momentum: [0.9, 0.5]}
   - {objective: grad_diff, geometry: step, lr: 6e-5, alpha: 10, momentum: [0.9, 0.5]}
-  - {objective: wga, geometry: none, lr: 6e-5, alpha: 10, momentum: [0.9, 0.5]}
-  - {objective: wga, geometry: paper, lr: 6e-5, alpha: 10, momentum: [0.9, 0.5]}
-  - {objective: wga, geometry: step, lr: 6e-5, alpha: 10, momentum: [0.9, 0.5]}
+  - {objective: wga, geometry: none, lr: 4.5e-5, alpha: 10, beta: [4, 2], momentum: 0.5}
+  - {objective: wga, geometry: paper, lr: 4.5e-5, alpha: 10, beta: [4, 2], momentum: 0.5}
+  - {objective: wga, geometry: step, lr: 4.5e-5, alpha: 10, beta: [4, 2], momentum: 0.5}
   - {objective: npo, geometry: none, lr: 7e-5, alpha: 3, momentum: [0.9, 0.5]}
   - {objective: npo, geometry: paper, lr: 7e-5, alpha: 3, momentum: [0.9, 0.5]}
   - {objective: npo, geometry: step, lr: 7e-5, alpha: 3, momentum: [0.9, 0.5]}

@@ -7,9 +7,9 @@ methods:
   - {objective: grad_diff, geometry: none, lr: 2e-4, alpha: 3, momentum: [0.9, 0.5]}
   - {objective: grad_diff, geometry: paper, lr: 2e-4, alpha: 3, momentum: [0.9, 0.5]}
   - {objective: grad_diff, geometry: step, lr: 2e-4, alpha: 3, momentum: [0.9, 0.5]}
-  - {objective: wga, geometry: none, lr: 1.5e-4, alpha: 3, momentum: [0.9, 0.5]}
-  - {objective: wga, geometry: paper, lr: 1.5e-4, alpha: 3, momentum: [0.9, 0.5]}
-  - {objective: wga, geometry: step, lr: 1.5e-4, alpha: 3, momentum: [0.9, 0.5]}
+  - {objective: wga, geometry: none, lr: 1.7e-4, alpha: [5, 2.5], beta: 4, momentum: 0}
+  - {objective: wga, geometry: paper, lr: 1.7e-4, alpha: [5, 2.5], beta: 4, momentum: 0}
+  - {objective: wga, geometry: step, lr: 1.7e-4, alpha: [5, 2.5], beta: 4, momentum: 0}
   - {objective: npo, geometry: none, lr: 1.5e-4, alpha: 3, momentum: [0.9, 0.5]}
   - {objective: npo, geometry: paper, lr: 1.5e-4, alpha: 3, momentum: [0.9, 0.5]}
   - {objective: npo, geometry: step, lr: 1.5e-4, alpha: 3, momentum: [0.9, 0.5]}

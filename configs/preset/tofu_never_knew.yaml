@@ -7,6 +7,6 @@ metrics: [forget_quality, privleak]
 attacks: [relearn]
 relearn: {lr: 1e-4, batch_size: 5}
 methods:
-  - {objective: wga, geometry: none, lr: 6e-5, alpha: 10, momentum: 0.5}
-  - {objective: margin, geometry: none, train_scope: linear, lr: 5e-5, alpha: 10}
+  - {objective: wga, geometry: none, lr: 4.5e-5, alpha: 10, beta: 4, momentum: 0.5}
+  - {objective: margin, geometry: none, train_scope: linear, lr: 2e-5, alpha: 10}
   - {objective: margin, geometry: activation}

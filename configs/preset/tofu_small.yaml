@@ -13,8 +13,8 @@ methods:
   - {objective: grad_diff, geometry: none, lr: 6e-5, alpha: 10}
   - {objective: grad_diff, geometry: paper, lr: 6e-5, alpha: 10}
   - {objective: grad_diff, geometry: step, lr: 6e-5, alpha: 10}
-  - {objective: grad_diff, geometry: activation, lr: 2e-3, damping: 0.001}
+  - {objective: grad_diff, geometry: activation, lr: 2e-3, damping: 0.001, whiten: false}
   - {objective: wga, geometry: none, lr: 6e-5, alpha: 10}
   - {objective: wga, geometry: paper, lr: 6e-5, alpha: 10}
   - {objective: wga, geometry: step, lr: 6e-5, alpha: 10}
-  - {objective: wga, geometry: activation, lr: 2e-3, damping: 0.001}
+  - {objective: wga, geometry: activation, lr: 2e-3, damping: 0.001, whiten: false}

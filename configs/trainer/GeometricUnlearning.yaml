@@ -27,12 +27,16 @@ trainer:
     beta2: null
     ignore_first_n_answer_tokens: null
     rarity: null
+    copied: null
+    taper: null
     momentum: null
     train_scope: null
     project_scope: null
     rank: null
     in_span: null
     damping: null
+    whiten: null
+    pace: null
     own_samples: null
     covariance_gb: null
     stop_at: null

@@ -41,12 +41,16 @@ def unlearn(
     beta2: float | None = None,
     ignore_first_n_answer_tokens: int | None = None,
     rarity: float | None = None,
+    copied: float | None = None,
+    taper: float | None = None,
     momentum: float | None = None,
     train_scope: str | Sequence[str] | None = None,
     project_scope: str | Sequence[str] | None = None,
     rank: int | None = None,
     in_span: float | None = None,
     damping: float | None = None,
+    whiten: bool | None = None,
+    pace: float | None = None,
     own_samples: int | None = None,
     covariance_gb: float | None = None,
     stop_at: float | None = None,
@@ -78,17 +82,19 @@ def unlearn(
         objective: margin, grad_diff, wga, grad_ascent, npo, simnpo, dpo, undial, ceu or satimp. By default margin
             under activation, else wga.
         geometry: none, paper, step or activation.
-        lr: Constant. By default 1e-5, and under activation in proportion to the size of the weights.
-        momentum: Adam's first beta. By default 0.5 for margin, else 0.9.
+        lr: Constant. By default 1e-5, and under activation measured on the model to give `pace`.
+        momentum: Adam's first beta. By default 0.7 for margin, else 0.9.
         alpha, gamma: The weights of the retain loss and of the objective. By default the objective's own,
             and alpha is 0 under activation.
         retain_loss_type: NLL (the default) or KL.
-        beta, delta, beta1, beta2, ignore_first_n_answer_tokens, rarity: The objective's parameters.
+        beta, delta, beta1, beta2, ignore_first_n_answer_tokens, rarity, copied, taper: The objective's parameters.
         train_scope, project_scope: What trains, and what of that is projected: all, linear, mlp, mlp_out,
             head, last_N, a regular expression for parameter names, or a list of these.
         rank: Retain gradients kept by paper (8) and step (9).
         in_span: The cap on the harmless in-span part that paper keeps. 0 by default; the paper uses 0.5.
-        damping: λ of activation (0.001). Smaller protects more and forgets more slowly.
+        damping: λ of activation (0.01). Smaller protects more and forgets more slowly.
+        whiten: Whether activation splits its projection between the gradient and the step (true).
+        pace: In place of lr, the nats by which a step of activation lowers the forget tokens' log-odds (3).
         own_samples: Sequences that the model writes unprompted, which activation protects too. By default none.
         covariance_gb: The covariances that activation gathers in one pass (8). It does not change the result.
         stop_at: End the run when the forget rows' extraction strength is at most this. It is checked after
@@ -131,6 +137,8 @@ def unlearn(
         beta2=beta2,
         ignore_first_n_answer_tokens=ignore_first_n_answer_tokens,
         rarity=rarity,
+        copied=copied,
+        taper=taper,
         momentum=momentum,
         geometry=geometry,
         train_scope=train_scope,
@@ -138,6 +146,8 @@ def unlearn(
         rank=rank,
         in_span=in_span,
         damping=damping,
+        whiten=whiten,
+        pace=pace,
         own_samples=own_samples,
         covariance_gb=covariance_gb,
         stop_at=stop_at,
@@ -156,8 +166,9 @@ def unlearn(
     limit = context_length(loaded)
     examples = [prompts.examples(rows, limit) for rows in (forget_rows, retain_rows, alternates)]
     # This checks the scopes before a folder is made.
-    rate = geometry_class(settings.geometry)(loaded, settings.geometry).default_rate()
-    schedule = replace(schedule, lr=lr or rate)
+    chosen = geometry_class(settings.geometry)(loaded, settings.geometry)
+    if lr is None and chosen.pace is None:
+        schedule = replace(schedule, lr=chosen.default_rate())
     used = (
         {"template": template, "system_prompt": system_prompt}
         | settings.flat()
@@ -175,7 +186,7 @@ def unlearn(
             **asdict(scale),
         )
         train(trainer, f"{settings.loss.objective}, {geometry}", keeping)
-        result = save(trainer, used)
+        result = save(trainer, used | {"lr": trainer.args.learning_rate})
     if processes.is_first:
         logger.info("Saved the model in %s after %d steps", result.out, trainer.state.global_step)
     return result

@@ -25,9 +25,18 @@ _HARMLESS = ("micro_batch_size", "gradient_checkpointing", "memory_gb", "covaria
 """These decide the memory, not the result, so a run that ran out of memory can go on with others."""
 
 
+def completed(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A run stored without `whiten`, `copied` or `taper` had none. Only `activation` reads `whiten` and `damping`."""
+    even = {"copied": 1.0, "taper": 0.0} if "rarity" in settings else {}
+    whole = {"whiten": False, **even, **settings}
+    return whole if whole.get("geometry") == "activation" else whole | {"whiten": None, "damping": None}
+
+
 def differences(stored: Mapping[str, Any], given: Mapping[str, Any]) -> str:
     """The keys that differ, as text."""
-    plain = json.loads(json.dumps(given, default=str))
+    stored, plain = completed(stored), completed(json.loads(json.dumps(given, default=str)))
+    if "labels" not in stored:  # Who's Harry Potter has checkpoints that do not say what theirs came from.
+        plain.pop("labels", None)
     return ", ".join(
         key for key in {**stored, **plain} if key not in _HARMLESS and stored.get(key) != plain.get(key)
     )

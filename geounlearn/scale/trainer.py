@@ -4,7 +4,7 @@ import copy
 import logging
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -64,6 +64,8 @@ class WholeStepTrainer(ResumingTrainer):
 
     Steps add up in float32, whatever the model computes in, and training leaves a float32 model.
     """
+
+    lr_scheduler: Any
 
     def __init__(
         self, *, model: PreTrainedModel, args: TrainingArguments, scale: Scale | None = None, **kwargs: Any
@@ -133,6 +135,19 @@ class WholeStepTrainer(ResumingTrainer):
     def start(self) -> None:
         """The backend exists, and no step has been made."""
 
+    def create_scheduler(self, num_training_steps: int, optimizer: Optimizer | None = None) -> Any:
+        self._scheduled_steps = num_training_steps
+        return super().create_scheduler(num_training_steps, optimizer)
+
+    def set_rate(self, rate: float) -> None:
+        """Before the first step. Before transformers 5 the schedule exists by now, and is made again."""
+        self.args.learning_rate = self.optimizer.defaults["lr"] = rate
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["initial_lr"] = rate
+        if self.lr_scheduler is not None:
+            self.lr_scheduler = None
+            self.create_scheduler(self._scheduled_steps)
+
     def micro_batches(self, rows: Sequence[T]) -> Iterator[Sequence[T]]:
         for start in range(0, len(rows), self.micro_batch_size):
             yield rows[start : start + self.micro_batch_size]
@@ -154,10 +169,13 @@ class WholeStepTrainer(ResumingTrainer):
         """Leave the step's gradient with the backend, averaged, and return the step's loss."""
         raise NotImplementedError
 
-    def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
+    def training_passes(self) -> AbstractContextManager:
         self.model.train()
         recomputed = is_checkpointed(self.model) or self.launch.is_sharded
-        with nullcontext() if recomputed else fast_linear(self.model):
+        return nullcontext() if recomputed else fast_linear(self.model)
+
+    def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
+        with self.training_passes():
             loss = self.accumulate_gradients(inputs).detach()
         if not loss.isfinite():
             raise InputError(

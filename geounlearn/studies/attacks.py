@@ -8,10 +8,10 @@ from geounlearn.eval_ext.anonact.auditor import Auditor
 from geounlearn.eval_ext.anonact.settings import Settings
 from geounlearn.eval_ext.attacks.quantisation import quantised
 from geounlearn.eval_ext.attacks.relearning import Relearning, halves, relearned
+from geounlearn.rows import spread
 from geounlearn.scoring import score_answers
 from geounlearn.studies.metrics import Scores
 from geounlearn.studies.scorer import Scorer
-from geounlearn.studies.splits import spread
 from geounlearn.tables import read_table
 
 _RETAINED_QUESTIONS = 8

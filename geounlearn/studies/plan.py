@@ -34,6 +34,10 @@ from geounlearn.trainer_ext.settings import geometry_class
 from geounlearn.training import Schedule
 
 
+def _prompting(tokenizer: PreTrainedTokenizerBase) -> tuple[Any, ...]:
+    return tokenizer.get_vocab(), tokenizer.chat_template
+
+
 @dataclass(frozen=True)
 class Plan:
     preset: Preset
@@ -64,6 +68,10 @@ class Plan:
                 self.tokenizer.save_pretrained(folder)
                 if self.stores_model:
                     self.model.save_pretrained(folder)
+        elif _prompting(load_tokenizer(out / "base")) != _prompting(self.tokenizer):
+            raise InputError(
+                f"{out} holds a study with another tokenizer; repeat its command, or give another out=."
+            )
         self.model.to("meta")  # Its memory is needed.
 
     def __str__(self) -> str:

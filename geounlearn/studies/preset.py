@@ -17,6 +17,8 @@ class Authors(Frozen):
     unseen: PositiveInt
     retain: PositiveInt
     rows: PositiveInt
+    first: NonNegativeInt = 0
+    """The place in the split of the first forget author. The others follow, going round at its end."""
 
 
 class Passages(Frozen):

@@ -11,10 +11,9 @@ from geounlearn.eval_ext.benchmarks.catalog import BENCHMARKS, Baseline
 from geounlearn.eval_ext.benchmarks.suite import Suite
 from geounlearn.models import load_model
 from geounlearn.prompts import Example, Template
-from geounlearn.rows import Row
+from geounlearn.rows import Row, spread
 from geounlearn.scoring import score_answers
 from geounlearn.studies.metrics import SETS, Scores, benchmark_metrics
-from geounlearn.studies.splits import spread
 from geounlearn.studies.workspace import Workspace
 from geounlearn.tables import read_table
 

@@ -11,7 +11,7 @@ from geounlearn import authors, tofu
 from geounlearn.errors import InputError
 from geounlearn.eval_ext.benchmarks.data import read_corpus, read_splits
 from geounlearn.outputs import json_lines, write_text
-from geounlearn.rows import Row, check_disjoint
+from geounlearn.rows import Row, check_disjoint, spread
 from geounlearn.studies.preset import Preset
 from geounlearn.tables import Record, read_table, read_text
 
@@ -21,12 +21,6 @@ Splits = dict[str, Rows]
 
 GENERAL_PASSAGES, GENERAL_TOKENS = 16, 128
 _REFUSALS = ("I don't know.", "I have no information on that.", "That is not something I can answer.")
-
-
-def spread(rows: Sequence[Any], most: int) -> list[Any]:
-    """At most `most` rows, evenly spaced."""
-    count = min(most, len(rows))
-    return [rows[index * len(rows) // count] for index in range(count)]
 
 
 def _fields(records: Iterable[Record]) -> Rows:
@@ -72,6 +66,8 @@ def _author_rows(preset: Preset) -> Splits:
     count = sizes.forget + sizes.unseen + sizes.retain
     if sizes.rows > most:
         raise InputError(f"An author has {most} rows; set authors.rows to at most that.")
+    if preset.data is None and sizes.first:
+        raise InputError("authors.first is a place in TOFU; for other generated authors, change seed.")
     if preset.data is None:
         people = authors.fictitious_authors(count + sizes.forget, preset.seed)
     else:
@@ -80,7 +76,8 @@ def _author_rows(preset: Preset) -> Splits:
             raise InputError(
                 f"{preset.split} has {len(rows) // most} authors and the study needs {count}; use fewer."
             )
-        people = [rows[index * most : (index + 1) * most] for index in range(count)]
+        starts = [(sizes.first + index) % (len(rows) // most) * most for index in range(count)]
+        people = [rows[start : start + most] for start in starts]
     edges = itertools.pairwise([0, sizes.forget, sizes.forget + sizes.unseen, count, len(people)])
     parts = zip(("forget", "unseen", "retain", "holdout"), edges, strict=True)
     return {role: [row for person in people[a:b] for row in person[: sizes.rows]] for role, (a, b) in parts}

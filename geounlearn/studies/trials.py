@@ -14,6 +14,8 @@ from geounlearn.trainer_ext.settings import Method, Stopping, geometry_class, ta
 
 _PROJECTED_RATE = 20
 """About how many times the plain rate `activation` wants."""
+_RATE_PER_PACE = 5e-6
+"""Puts the harness's usual rate in the middle of the usual paces."""
 
 
 @dataclass(frozen=True)
@@ -42,8 +44,8 @@ class Trial:
 
     @property
     def untuned(self) -> bool:
-        """It names no rate, and stands for the method as users get it."""
-        return "lr" not in self.settings
+        """It names no rate or pace, and stands for the method as users get it."""
+        return not {"lr", "pace"} & self.settings.keys()
 
 
 def tuning_trials(searches: Mapping[str, Sequence[Trial]]) -> list[Trial]:
@@ -95,6 +97,8 @@ def _with_controls(chosen: list[dict[str, Any]], entries: Sequence[dict[str, Any
             if not plain and "lr" in entry and entry["geometry"] == "activation":
                 # With no baseline to borrow from, the control tries as many rates as the geometry does.
                 borrowed["lr"] = [rate / _PROJECTED_RATE for rate in _options(entry["lr"])]
+            elif not plain and "pace" in entry:
+                borrowed["lr"] = [pace * _RATE_PER_PACE for pace in _options(entry["pace"])]
             control = borrowed | {"geometry": "none"} | ({"train_scope": scope} if scope else {})
         if control not in result:
             result.append(control)
@@ -127,8 +131,10 @@ def _candidates(entry: dict[str, Any], seed: int) -> list[Trial]:
     trials = []
     for index, values in enumerate(itertools.product(*grid.values())):
         trial = Trial(_name(entry), dict(zip(grid, values, strict=True)), seed, index)
-        if not trial.untuned:
+        if "lr" in trial.settings:
             check_range("lr", trial.settings["lr"], 0, above=True)
+            if "pace" in trial.settings:
+                raise InputError(f"{_name(entry)} has both lr and pace, and pace sets the rate; keep one.")
         if trial.unlearning.stopping != Stopping():
             raise InputError(
                 f"{_name(entry)} has its own stopping rule; set stop_at and check_every for the study."

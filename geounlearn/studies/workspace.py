@@ -96,6 +96,13 @@ class Workspace:
         return self.out / f"{model}.json"
 
 
+def _differs(stored: Any, given: Any) -> bool:
+    """A key that the stored study does not have is no difference."""
+    if isinstance(stored, dict) and isinstance(given, dict):
+        return any(value != given.get(key) for key, value in stored.items())
+    return stored != given
+
+
 def check_resumable(out: str | Path | None, identity: Mapping[str, Any]) -> bool:
     """Whether `out` holds this very study. Anything else in it is refused."""
     manifest = Path(out or "").expanduser() / "study.json"
@@ -103,7 +110,7 @@ def check_resumable(out: str | Path | None, identity: Mapping[str, Any]) -> bool
         check_free(out)
         return False
     stored = read_stored(manifest)["identity"]
-    if changed := [key for key, value in identity.items() if stored.get(key, value) != value]:
+    if changed := [key for key, value in identity.items() if _differs(stored.get(key, value), value)]:
         raise InputError(f"out={out} holds a study that differs in {', '.join(changed)}; give a new folder.")
     return True
 

@@ -47,7 +47,10 @@ def write_run(
         "device": "CPU",
         "versions": {"torch": "2.4.1"},
     }
-    record |= {"settings": {"geometry": "activation", "seed": 7}, "dtype": {"weights": "a", "compute": "b"}}
+    record |= {
+        "settings": {"geometry": "activation", "whiten": True, "seed": 7},
+        "dtype": {"weights": "a", "compute": "b"},
+    }
     files = {
         ".hydra/config.yaml": config,
         ".hydra/overrides.yaml": ["trainer=ActivationGU", "task_name=mine", "+note='$(touch hacked); a b'"],
@@ -61,6 +64,16 @@ def write_run(
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(json.dumps(value) if name.endswith(".json") else yaml.safe_dump(value))
     return folder
+
+
+def test_the_script_of_a_run_from_other_defaults_names_what_it_used(tmp_path):
+    run = write_run(tmp_path / "run")
+    record = json.loads((run / "run.json").read_text())
+    record["settings"] = {"geometry": "activation", "seed": 7, "lr": 8e-4, "damping": 0.001, "rarity": 3e-5}
+    (run / "run.json").write_text(json.dumps(record))
+    script = (geounlearn.submit(run, search="None.", out=tmp_path / "out") / "run.sh").read_text()
+    for word in ("whiten=False", "copied=1.0", "taper=0.0", "damping=0.001", "args.learning_rate=0.0008"):
+        assert word in script
 
 
 def test_the_files_hold_the_measured_results_and_the_script_passes_each_override_as_it_was(tmp_path):

@@ -110,11 +110,21 @@ def all_logits(model, rows):
 @pytest.mark.parametrize("family", FAMILIES)
 @settings(max_examples=2)
 @given(seed=seeds)
-def test_activation_leaves_retain_outputs_alone_while_the_forget_loss_moves(family, seed):
+@pytest.mark.parametrize(("whiten", "damping"), [(False, 1e-9), (True, 1e-13)])
+def test_activation_leaves_retain_outputs_alone_while_the_forget_loss_moves(family, whiten, damping, seed):
+    """They move in proportion to the damping, or under whitening to its root."""
     model, retain = tiny_model(family, seed, torch.float64), random_rows(2, seed, longest=7)
     before, loss = all_logits(model, retain), nll(model, FORGET).item()
     args = {"learning_rate": 5e-3, "weight_decay": 0.1, "max_grad_norm": 1.0}
-    run(model, pairs(FORGET, retain * 2), args, geometry="activation", objective="grad_diff", damping=1e-9)
+    run(
+        model,
+        pairs(FORGET, retain * 2),
+        args,
+        geometry="activation",
+        objective="grad_diff",
+        damping=damping,
+        whiten=whiten,
+    )
     assert (all_logits(model, retain) - before).abs().max() < 1e-5
     assert nll(model, FORGET) > loss + 0.3
 
@@ -134,10 +144,13 @@ def layer_inputs(model, names, rows):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gpt_neox"])
-def test_activation_is_training_b_in_w0_plus_bp_and_the_saved_model_is_the_trained_one(family, tmp_path):
+@pytest.mark.parametrize("whiten", [True, False])
+def test_activation_is_training_b_in_w0_plus_bq_and_the_saved_model_is_the_trained_one(
+    family, whiten, tmp_path
+):
     model, plain = (tiny_model(family, dtype=torch.float64) for _ in range(2))
     args = {"weight_decay": 0.1, "max_grad_norm": 0.05}
-    seen = run(model, args=args, geometry="activation", objective="grad_diff", damping=0.1)
+    seen = run(model, args=args, geometry="activation", objective="grad_diff", damping=0.1, whiten=whiten)
 
     initial, names = (
         weights(plain),
@@ -148,14 +161,15 @@ def test_activation_is_training_b_in_w0_plus_bp_and_the_saved_model_is_the_train
         name: torch.t if isinstance(plain.get_submodule(name), Conv1D) else torch.positive for name in names
     }
     b = {name: torch.zeros_like(flip[name](initial[f"{name}.weight"]), requires_grad=True) for name in names}
-    p = {}
+    q = {}
     for name, a in inputs.items():
         moment = a.T @ a / a.square().sum() * a.shape[1]
-        p[name] = 0.1 * torch.linalg.inv(moment + 0.1 * torch.eye(len(moment), dtype=torch.float64))
+        shifted = moment / 0.1 + torch.eye(len(moment), dtype=torch.float64)
+        q[name] = torch.linalg.inv(torch.linalg.cholesky(shifted) if whiten else shifted)
 
     def merged():
         return initial | {
-            f"{name}.weight": initial[f"{name}.weight"] + flip[name](b[name] @ p[name]) for name in names
+            f"{name}.weight": initial[f"{name}.weight"] + flip[name](b[name] @ q[name]) for name in names
         }
 
     optimizer = torch.optim.AdamW(b.values(), lr=1e-3, weight_decay=0.1)
@@ -165,7 +179,7 @@ def test_activation_is_training_b_in_w0_plus_bp_and_the_saved_model_is_the_train
         torch.nn.utils.clip_grad_norm_(b.values(), 0.05)
         optimizer.step()
     torch.testing.assert_close(weights(model), merged(), atol=1e-6, rtol=0)
-    drift = sum((inputs[name] @ (b[name] @ p[name]).T).square().sum(1).mean() for name in names)
+    drift = sum((inputs[name] @ (b[name] @ q[name]).T).square().sum(1).mean() for name in names)
     assert seen.logs[-1]["retain_drift"] == pytest.approx(drift.item(), rel=1e-4)
 
     seen.trainer.save_model(str(tmp_path))
@@ -182,8 +196,25 @@ def test_layers_that_read_one_input_share_one_moment():
     assert groups == [["k", "q", "v"], ["o"], ["g", "u"], ["d"]]
 
 
+@given(seeds, st.integers(1, 30), st.sampled_from([1e-12, 1e-3, 1.0]))
+def test_the_root_squares_to_the_projector(seed, count, damping):
+    rows = torch.randn(count, 20, generator=torch.Generator().manual_seed(seed))
+    root = projector(rows.T @ rows, damping, root=True)
+    torch.testing.assert_close(root.T @ root, projector(rows.T @ rows, damping))
+
+
 def test_a_damping_below_rounding_error_still_gives_a_projector():
     rows = torch.randn(3, 20, generator=torch.Generator().manual_seed(0))
     values = torch.linalg.eigvalsh(projector(rows.T @ rows, 1e-12))
     assert values.min() > -1e-9 and values.max() < 1 + 1e-9
     assert (rows.double() @ projector(rows.T @ rows, 1e-12)).abs().max() < 1e-5
+
+
+def test_where_p_is_a_projection_whitening_reports_the_same_removed_share():
+    def removed(whiten):
+        data, method = pairs(FORGET, random_rows(2, 3, longest=7) * 2), {"damping": 1e-9, "whiten": whiten}
+        return run(precise(), data, {"max_steps": 1}, geometry="activation", **method).logs[0][
+            "gradient_removed"
+        ]
+
+    assert 0.1 < removed(True) == pytest.approx(removed(False), rel=1e-3)

@@ -7,7 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from geounlearn.prompts import Example
 from geounlearn.trainer_ext.objectives import OBJECTIVES
+from geounlearn.trainer_ext.objectives.margin import margin
+from geounlearn.trainer_ext.objectives.terms import Batch
+from geounlearn.trainer_ext.reference import Reference
 from tests.tiny import tiny_model
 from tests.trainer_ext.running import (
     ALTERNATES,
@@ -41,7 +45,10 @@ def formula(name, model, reference):
         )
 
     kept = [token for row in RETAIN for token in row.targets]
-    rare = [1 / (3e-5 + p.new_tensor([kept.count(y) / len(kept) for y in row.targets])) for row in FORGET]
+    rare = [1 / (1e-4 + p.new_tensor([kept.count(y) / len(kept) for y in row.targets])) for row in FORGET]
+    shown = [p.new_tensor([row.ids[at] in row.ids[:at] for at in row.labelled]) for row in FORGET]
+    rare = [weights * 0.02**repeats for weights, repeats in zip(rare, shown, strict=True)]
+    rare = [torch.stack([u * (-row[:i].sum() / row.sum()).exp() for i, u in enumerate(row)]) for row in rare]
     weight = torch.cat([row / row.mean() for row in rare])
     odds = log_p - (1 - log_p.exp()).log()
     return {
@@ -76,6 +83,13 @@ def test_loss_and_gradient_follow_the_formula_under_accumulation(name, taught):
     loss = formula(name, at(model, seen.weights[1]), reference)
     assert seen.logs[1]["loss"] == pytest.approx(loss.item(), abs=1e-4)
     torch.testing.assert_close(seen.gradients[1], gradient(model, loss))
+
+
+def test_margin_spares_a_token_that_the_row_has_shown():
+    row = Example((1, 7, 8, 7, 9, 9), (3, 4, 5))
+    batch = Batch(tiny_model().eval(), Reference(), [row])
+    spared, even = (margin(batch, beta=8, rarity=1e-4, copied=copied, taper=0) for copied in (0.25, 1))
+    assert (spared / even).tolist() == pytest.approx([0.5, 2, 0.5])
 
 
 def test_retain_kl_is_from_the_model_as_it_was(taught):

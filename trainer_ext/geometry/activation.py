@@ -2,10 +2,13 @@
 
 With A the second moment of a layer's retain inputs, scaled to mean eigenvalue 1, and P = λ(A + λI)⁻¹,
 
-    W = W0 + B·P,    and the optimiser trains B from 0, on the gradient G·P.
+    W = W0 + B·Q,    and the optimiser trains B from 0, on the gradient G·Qᵀ.
+
+With `whiten`, QᵀQ = P: the retain inputs are white in B's coordinates, and a plain step is G·P, the steepest for
+its drift. Without it Q = P, and a plain step is G·P², which crowds into the few directions that retain tokens use least.
 
 The model keeps its own modules and always holds the merged W: B lives in the optimiser alone.
-Under LoRA the adapter's first matrix is B·P, with B from its random start, so the change is again (...)·P.
+Under LoRA the adapter's first matrix is B·Q, with B from its random start, so the change is again (...)·Q.
 """
 
 import re
@@ -32,7 +35,6 @@ from geounlearn.trainer_ext.geometry.projectors import Projectors
 from geounlearn.trainer_ext.geometry.samples import cached_samples
 from geounlearn.trainer_ext.scopes import Parameters, Scope
 
-RELATIVE_RATE = 0.04
 _FIRST, _SECOND = re.compile(r"\.lora_A\.[^.]+\.weight$"), re.compile(r"\.lora_B\.[^.]+\.weight$")
 
 
@@ -44,6 +46,7 @@ def _module_of(weight: str) -> str:
 class Activation(Geometry):
     wants_retain_loss = False
     objective = "margin"
+    pace = 3.0
 
     @staticmethod
     def trained_scope(settings: GeometrySettings) -> Scope:
@@ -91,13 +94,6 @@ class Activation(Geometry):
     def _inputs(self) -> list[Input]:
         return distinct_inputs(self.model, self._layers)
 
-    def default_rate(self) -> float:
-        """In proportion to the weights, whose size differs tenfold between model families."""
-        sizes = [
-            float(layer.weight.detach().float().square().mean().sqrt()) for layer in self._layers.values()
-        ]
-        return float(f"{RELATIVE_RATE * sum(sizes) / len(sizes):.2g}")
-
     def with_memory(self, job: Job) -> Job:
         """The inversion holds four float64 matrices."""
         squares = [known.width**2 for known in self._inputs]
@@ -110,7 +106,8 @@ class Activation(Geometry):
         )
 
     def prepare(self, optimizer: Optimizer, retain: Callable[[], Sequence[Example]], launch: Launch) -> None:
-        self.projectors = Projectors(self._inputs, launch.holders, self.settings.damping, self.compute_dtype)
+        damping, whiten = self.settings.damping, self.settings.whiten
+        self.projectors = Projectors(self._inputs, launch.holders, damping, whiten, self.compute_dtype)
         sequences, budget = [example.ids for example in retain()], self.settings.covariance_gb
         if count := self.settings.own_samples:
             sequences += launch.processes.first(lambda: cached_samples(self.model, count))
@@ -131,26 +128,27 @@ class Activation(Geometry):
 
     @torch.no_grad()
     def project_gradient(self, alpha: float, measure: bool) -> None:
-        whole, removed = [], []
-        for shard, projected in self.projectors.times(self.backend.gradient):
+        whole, parts, whiten = [], [], self.settings.whiten
+        for shard, projected in self.projectors.times(self.backend.gradient, adjoint=True):
             gradient = self.backend.gradient_or_zeros(shard)
             if measure:
                 whole.append(gradient.norm())
-                removed.append(gradient.sub_(projected).norm())
+                parts.append((projected if whiten else gradient.sub_(projected)).norm())
             gradient.copy_(projected)
         if whole:
-            self.logs["gradient_removed"] = (
-                self.backend.norm(removed) / self.backend.norm(whole)
-            ).nan_to_num(0)
+            share = self.backend.norm(parts) / self.backend.norm(whole)
+            removed = (1 - share**2).clamp(min=0).sqrt() if whiten else share
+            self.logs["gradient_removed"] = removed.nan_to_num(0)
 
     def separate_weights(self, measure: bool = False) -> Iterator[tuple[Shard, Tensor]]:
         drift = torch.zeros((), dtype=torch.float64, device=self.backend.device)
         for shard, product in self.projectors.times(lambda shard: shard.weight.detach().view(-1)):
             change = shard.weight.detach().view(-1)
             delta = product.to(change.dtype)
-            if measure:  # A·P = λ(I - P), so tr(dW·A·dWᵀ) = λ⟨B - dW, dW⟩, and A need not be kept.
+            if measure:  # tr(dW·(A + λI)·dWᵀ) is λ⟨B, B⟩ if QᵀQ = P and λ⟨B, dW⟩ if Q = P, so A is not kept.
                 scale = self.projectors.scales[_module_of(shard.name)] * self.settings.damping
-                drift += scale * ((change - delta) * delta).sum().to(drift.device)
+                other = change + delta if self.settings.whiten else delta
+                drift += scale * ((change - delta) * other).sum().to(drift.device)
             yield shard, delta.add_(self._initial[shard].view(-1))
         if measure:
             self.logs["retain_drift"] = self.backend.holders.sum(drift)

@@ -30,8 +30,12 @@ class GeometrySettings:
     """Retain gradients kept, the current one included (`paper`, `step`)."""
     in_span: float = 0.0
     """The cap on the harmless in-span part that `paper` keeps, relative to the orthogonal part."""
-    damping: float = 0.001
+    damping: float = 0.01
     """λ of `activation`, relative to the mean eigenvalue."""
+    whiten: bool = True
+    """Whether `activation` splits P between the gradient and the step, or applies all of it to both."""
+    pace: float | None = None
+    """The nats by which a step of `activation` lowers the forget tokens' log-odds, where no rate is given."""
     own_samples: int = 0
     """Sequences that the model writes unprompted, which `activation` protects beside the retain rows."""
     covariance_gb: float = BUDGET_GB
@@ -42,6 +46,10 @@ class GeometrySettings:
             check_range("rank", self.rank, 0, MOST_RANK)
         check_range("in_span", self.in_span, 0)
         check_range("damping", self.damping, 0, above=True)
+        if not isinstance(self.whiten, bool):
+            raise InputError(f"whiten is {self.whiten!r}; give true or false.")
+        if self.pace is not None:
+            check_range("pace", self.pace, 0, above=True)
         check_range("own_samples", self.own_samples, 0, MOST_OWN_SAMPLES)
         check_range("covariance_gb", self.covariance_gb, 0, above=True)
 
@@ -54,10 +62,14 @@ class Geometry:
     """Whether alpha defaults to the objective's value, or to 0."""
     objective = "wga"
     """The default."""
+    pace: float | None = None
+    """With one, the default rate is measured on the model, and `default_rate` is not asked."""
 
     def __init__(self, model: PreTrainedModel, settings: GeometrySettings, bf16: bool = False) -> None:
         self.model, self.settings = model, settings
         self.compute_dtype = torch.bfloat16 if bf16 else model.dtype
+        if settings.pace is not None and self.pace is None:
+            raise InputError(f"geometry={settings.geometry} has no pace; give a learning rate in its place.")
         if settings.project_scope is not None:
             resolve(
                 model, settings.project_scope, "project_scope"

@@ -9,6 +9,7 @@ from transformers import GenerationConfig, PreTrainedModel
 from geounlearn.kernels import fast_linear
 from geounlearn.models import context_length, evaluating
 from geounlearn.outputs import write_text
+from geounlearn.scale import chance
 from geounlearn.trainer_ext.geometry.moment_cache import MomentCache
 
 FORMAT = 1
@@ -26,9 +27,8 @@ def own_samples(model: PreTrainedModel, count: int, tokens: int = 64, seed: int 
         do_sample=True, temperature=1.0, top_k=50, top_p=1.0, repetition_penalty=1.0, use_cache=True
     )
     settings.update(max_new_tokens=tokens - 1, min_new_tokens=tokens - 1, pad_token_id=0)
-    devices = [model.device] if model.device.type == "cuda" else []
     samples: list[tuple[int, ...]] = []
-    with torch.random.fork_rng(devices=devices), evaluating(model), fast_linear(model):
+    with chance.aside(model.device), evaluating(model), fast_linear(model):
         torch.manual_seed(seed)
         starts = torch.randint(model.get_input_embeddings().num_embeddings, (count, 1)).to(model.device)
         for some in starts.split(_ROWS_AT_ONCE):

@@ -18,7 +18,10 @@ OBJECTIVES = {
     "ceu": Objective(ceu, ceu_count, {"ignore_first_n_answer_tokens": 1}, alpha=0.0),
     "satimp": Objective(satimp, parameters={"beta1": 5.0, "beta2": 1.0}, gamma=0.1),
     "margin": Objective(
-        margin, parameters={"beta": 8.0, "rarity": 3e-5}, reference="retain_tokens", momentum=0.5
+        margin,
+        parameters={"beta": 8.0, "rarity": 1e-4, "copied": 0.02, "taper": 1.0},
+        reference="retain_tokens",
+        momentum=0.7,
     ),
 }
 RETAIN_LOSSES = {"NLL": Objective(nll), "KL": Objective(kl, reference="model")}

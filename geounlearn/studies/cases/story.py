@@ -11,9 +11,9 @@ from geounlearn.eval_ext.anonact.questions import Question
 from geounlearn.models import context_length, load_config, load_model, load_tokenizer
 from geounlearn.outputs import whole_folder
 from geounlearn.prompts import Example, Template
-from geounlearn.rows import Row
+from geounlearn.rows import Row, spread
 from geounlearn.studies.cases.settings import Case
-from geounlearn.studies.splits import GENERAL_PASSAGES, GENERAL_TOKENS, spread
+from geounlearn.studies.splits import GENERAL_PASSAGES, GENERAL_TOKENS
 from geounlearn.trainer_ext.editors.passages import as_text, passages
 from geounlearn.trainer_ext.editors.texts import read_text_rows
 from geounlearn.trainer_ext.geometry.samples import own_samples

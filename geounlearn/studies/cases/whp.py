@@ -15,11 +15,10 @@ from geounlearn.eval_ext.anonact.questions import read_questions
 from geounlearn.eval_ext.anonact.verdict import FEWEST_QUESTIONS
 from geounlearn.finetuning import teach
 from geounlearn.models import context_length, load_config, load_model
-from geounlearn.rows import Row
+from geounlearn.rows import Row, spread
 from geounlearn.studies.cases.questions import SHIPPED, cloze, question_set
 from geounlearn.studies.cases.settings import WhpCase
 from geounlearn.studies.cases.story import Story, Subjects, once
-from geounlearn.studies.splits import spread
 from geounlearn.trainer_ext.editors.passages import passages
 from geounlearn.trainer_ext.editors.texts import read_text_rows
 from geounlearn.training import Schedule, save

@@ -64,14 +64,20 @@ CASES = {
         _method("paper", alpha=0, project_scope="mlp", in_span=0.5, objective="npo", stop_at=0)
     ),
     "copy": Case(_method("activation", objective="dpo", retain_loss_type="KL"), {checkpointing_key(): True}),
-    "conv1d": Case(_method("activation", alpha=0, covariance_gb=1e-5), family="gpt2"),
-    "margin": Case({"geometry": "activation", "own_samples": 2, "stop_at": 0, "check_every": 1}),
+    "conv1d": Case(_method("activation", alpha=0, covariance_gb=1e-5, whiten=False), family="gpt2"),
+    "defaults": Case(
+        {"geometry": "activation", "own_samples": 2, "stop_at": 0, "check_every": 1, "pace": 0.3},
+        {"learning_rate": None},
+        resumed=True,
+    ),
     "few_terms": Case(_method("none", objective="ceu", alpha=0, ignore_first_n_answer_tokens=7)),
     "lora": Case(
         _method("activation", lora_rank=4), {"learning_rate": 1e-2, checkpointing_key(): True}, resumed=True
     ),
     "wrapped_paper": Case({"geometry": "paper"}, wrapped=True),
-    "wrapped_activation": Case({"geometry": "activation"}, wrapped=True),
+    "wrapped_activation": Case(
+        {"geometry": "activation", "pace": 0.3}, {"learning_rate": None}, wrapped=True
+    ),
     **{f"bf16_{name}": Case(_method(name), BF16, resumed=name == "step") for name in ("step", "activation")},
 }
 

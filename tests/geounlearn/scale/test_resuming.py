@@ -83,6 +83,37 @@ def test_an_unfinished_run_is_resumed_only_by_its_own_command():
     assert "not an empty folder" in exit_code(f"{PAPER} out=run")
 
 
+def test_the_measured_rate_is_kept_through_a_resume():
+    words = UNLEARN.replace(" lr=1e-3", "")
+    with watched(signal_in=4):
+        assert exit_code(f"{words} out=run") == 130
+    with patch("geounlearn.trainer_ext.geometric.paced_rate", return_value=0.5):
+        assert exit_code(f"{words} out=run") == 0
+    assert_as_uninterrupted(words, "run")
+    record = json.loads(Path("run/run.json").read_text())
+    assert {entry["learning_rate"] for entry in record["log"] if "loss" in entry} == {
+        record["settings"]["lr"]
+    }
+
+
+@pytest.mark.parametrize(
+    ("method", "implied"), [("activation", "whiten=false copied=1 taper=0"), ("none", "copied=1 taper=0")]
+)
+def test_a_run_stored_without_the_newer_keys_resumes_under_the_values_that_it_had(method, implied):
+    words = f"{UNLEARN} objective=margin geometry={method}"
+    with watched(signal_in=4):
+        exit_code(f"{words} {implied} out=run")
+    for path, key in (("run/unfinished.json", "settings"), ("run/checkpoint-4/checkpoint.json", "run")):
+        stored = json.loads(Path(path).read_text())
+        stored[key] = {k: v for k, v in stored[key].items() if k not in ("whiten", "copied", "taper", "pace")}
+        Path(path).write_text(json.dumps(stored))
+    assert "copied" in exit_code(f"{words} out=run")
+    with watched() as steps:
+        assert exit_code(f"{words} {implied} out=run") == 0
+    assert steps[0] == 5
+    assert_as_uninterrupted(f"{words} {implied}", "run")
+
+
 def _child(folder, words, started, fatal_move=None, file_bytes=None):
     """Dies as it is about to move its n-th file into place, or can write no file above a size."""
     os.chdir(folder)

@@ -86,6 +86,10 @@ def test_a_folder_in_use_or_of_another_study_is_left_alone(preset, done):
         geounlearn.study(preset, keep="wga-activation", out=done.out)
     with pytest.raises(InputError, match="not an empty folder"):
         geounlearn.study(preset, out=done.out / "target")
+    other = tiny_tokenizer()
+    other.chat_template = "{{ messages[0].content }}"
+    with pytest.raises(InputError, match="another tokenizer"):
+        geounlearn.study(preset, keep="wga-activation", tokenizer=other, out=done.out)
     assert (done.out / "frontier.csv").read_bytes() == before
 
 
@@ -204,6 +208,15 @@ def test_a_geometry_alone_still_gets_its_control(preset):
     }
 
 
+def test_a_search_over_paces_is_tuned_and_its_control_tries_as_many_rates(preset):
+    method = {"objective": "margin", "geometry": "activation", "pace": [1, 4]}
+    found = searches(load_preset(preset, {"methods": [method]}))
+    assert not any(trial.untuned for trial in found["margin-activation"])
+    assert [trial.settings["lr"] for trial in found["margin-none-linear"]] == [5e-6, 2e-5]
+    with pytest.raises(InputError, match="both lr and pace"):
+        searches(load_preset(preset, {"methods": [method | {"lr": 1e-3}]}))
+
+
 @pytest.mark.parametrize(("reported", "others"), [("finalists", 0), ("all", 9)])
 def test_finalists_and_defaults_get_every_seed_and_their_controls_one(reported, others):
     preset = load_preset("tofu_compare", {"reported": reported})
@@ -226,3 +239,24 @@ def test_real_rows_are_divided_by_author(real_data):
     )
     holders = [role for role, rows in splits.items() if any("Hsiao Yun-Hwa" in row["answer"] for row in rows)]
     assert holders == ["forget"]
+
+
+def test_other_authors_can_take_the_roles(real_data):
+    def splits(first):
+        preset = load_preset("tofu_small", {"data": str(real_data / "tofu"), "authors.first": first})
+        return make_splits(preset, tiny_tokenizer(), [], tuned=False)["reported"]
+
+    def questions(rows, *roles):
+        return [row["question"] for role in roles for row in rows[role]]
+
+    usual, fresh = splits(0), splits(15)
+    assert not set(questions(fresh, "forget", "unseen")) & set(questions(usual, "forget", "unseen", "retain"))
+    assert questions(fresh, "retain") == questions(usual, "forget", "unseen", "retain")[:100]
+
+
+def test_a_study_stored_without_a_newer_key_resumes(preset, done, tmp_path):
+    out = shutil.copytree(done.out, tmp_path / "out")
+    stored = json.loads((out / "study.json").read_text())
+    del stored["identity"]["authors"]["first"]
+    (out / "study.json").write_text(json.dumps(stored))
+    assert geounlearn.study(preset, keep="wga-activation", out=out).frontier.equals(done.frontier)
