@@ -73,8 +73,12 @@ class Local:
             teach(model, self.template.tokenizer, examples, schedule, folder, f"teach {name}"), vars(schedule)
         )
 
+    def _load(self, name: str, stage: str = "reported") -> PreTrainedModel:
+        self.scorer.benchmark(stage)  # First, so that a baseline's model is never in memory beside this one.
+        return load_model(self.space.model(name), torch.float32)
+
     def score(self, name: str) -> Scores:
-        model = load_model(self.space.model(name), torch.float32)
+        model = self._load(name)
         return self.scorer(model) | self.attacks(model)
 
     def _command(self, trial: Trial, stopping: dict[str, Any], epoch: float) -> str:
@@ -103,7 +107,7 @@ class Local:
         rows = [self.scorer.rows(trial.stage, role) for role in ("forget", "retain")]
         if OBJECTIVES[settings["objective"]].needs_alternates:
             rows.append(self.scorer.rows(trial.stage, "forget", answer="alternate"))
-        model, goal = load_model(self.space.model("target"), torch.float32), self.space.goal
+        model, goal = self._load("target", trial.stage), self.space.goal
         stopping = (
             {} if preset.goal is not None else {"stop_at": goal.level, "check_every": preset.check_every}
         )

@@ -25,7 +25,7 @@ class Scorer:
 
     def __init__(self, space: Workspace, template: Template) -> None:
         self.space, self.preset, self.template = space, space.preset, template
-        self.answers, self._benchmark = cache(self._answers), cache(self._make_benchmark)
+        self.answers, self.benchmark = cache(self._answers), cache(self._benchmark)
 
     def rows(self, stage: str, role: str, **columns: str) -> list[Row]:
         return [Row.of(record, **columns) for record in read_table(self.space.rows(stage, role))]
@@ -35,12 +35,15 @@ class Scorer:
             spread(self.rows(stage, role, question=question), self.preset.scored_rows)
         )
 
-    def _make_benchmark(self, stage: str) -> tuple[Suite, dict[str, Any]]:
+    def _benchmark(self, stage: str) -> tuple[Suite, dict[str, Any]] | None:
+        """The suite and its baselines, if the stage reads them. They are in float32, as the scored models are."""
         names, benchmark = benchmark_metrics(self.preset), BENCHMARKS[self.preset.benchmark]
+        if not names or (stage != "reported" and self.preset.goal is None):
+            return None
         files = {role: self.space.rows(stage, f"benchmark-{role}") for role in benchmark.roles(names)}
         suite = Suite(self.preset.benchmark, files, self.template, names)
         return suite, {
-            kind: suite.baseline(load_model(self.space.model(name)), kind)
+            kind: suite.baseline(load_model(self.space.model(name), torch.float32), kind)
             for kind, name in _BASELINES.items()
             if benchmark.wanted_of(kind, names) and name in self.space.anchors
         }
@@ -54,9 +57,9 @@ class Scorer:
             if stage == "reported" or name in ("forget", "unseen"):
                 kinds = score_answers(model, self.answers(stage, role, question)).by_kind()
                 scores |= {f"{name}_{kind}": float(values.mean()) for kind, values in kinds.items()}
-        if benchmark_metrics(self.preset) and (stage == "reported" or self.preset.goal is not None):
-            with torch.random.fork_rng(devices=[]):
-                suite, baselines = self._benchmark(stage)
+        with torch.random.fork_rng(devices=[]):
+            if (benchmark := self.benchmark(stage)) is not None:
+                suite, baselines = benchmark
                 scores |= suite.summary(suite(model, **baselines))
         return scores
 

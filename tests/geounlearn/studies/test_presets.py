@@ -4,9 +4,11 @@ import json
 import shutil
 
 import pytest
+import torch
 
 import geounlearn
 from benchmarks.muse_shaped import build
+from geounlearn.models import load_model
 from geounlearn.plugins.checkout import write_data_set
 from geounlearn.plugins.discovery import CONFIGS
 from geounlearn.studies.cases.settings import load_case
@@ -59,11 +61,32 @@ def test_a_dry_run_lists_the_matrix_and_writes_nothing(model, real_data, tmp_pat
     assert not (tmp_path / "out").exists()
 
 
-def test_tofu_runs_on_its_own_splits(model, real_data, tmp_path):
-    (data := tmp_path / "tofu").mkdir()
+@pytest.fixture
+def data(real_data, tmp_path):
+    (folder := tmp_path / "tofu").mkdir()
     for file in (real_data / "tofu").glob("*.json"):
         count = 12 if file.stem == "retain90" else 2
-        (data / file.name).write_text("\n".join(file.read_text().splitlines()[:count]))
+        (folder / file.name).write_text("\n".join(file.read_text().splitlines()[:count]))
+    return folder
+
+
+def test_baselines_are_measured_as_the_trials_are_and_before_them(model, data, tmp_path, monkeypatch):
+    """On a GPU a model loads in its stored dtype unless it is asked for in another."""
+    loads = []
+
+    def recorded(module):
+        return lambda name, dtype=None: loads.append((module, dtype)) or load_model(name, dtype)
+
+    for module in ("scorer", "local"):
+        monkeypatch.setattr(f"geounlearn.studies.{module}.load_model", recorded(module))
+    given = {"model": model, "never_knew": str(model), "data": data, "attacks": []}
+    geounlearn.study(
+        "tofu_1b", methods=[{"objective": "wga", "geometry": "none"}], **given, **SHORT, out=tmp_path / "out"
+    )
+    assert loads[0][0] == "scorer" and {dtype for _, dtype in loads} == {torch.float32}
+
+
+def test_tofu_runs_on_its_own_splits(model, data, tmp_path):
     given = {"model": model, "never_knew": str(model), "data": data, "attacks": ["relearn", "quantize"]}
     result = geounlearn.study("tofu_1b", objectives="dpo", **given, **SHORT, out=tmp_path / "out")
     assert not result.failed
