@@ -23,7 +23,8 @@ METHODS = {
     "`activation`, defaults": {},
     "with `own_samples=64`": {"own_samples": 64},
     "with `alpha=5`": {"alpha": 5},
-    "WGA": {"geometry": "none", "lr": 1.7e-4, "alpha": 5, "beta": 4, "momentum": 0},
+    "WGA": {"geometry": "none", "lr": 1.5e-4, "alpha": 3, "momentum": 0.5},
+    "WGA, `beta=4`": {"geometry": "none", "lr": 1.7e-4, "alpha": 5, "beta": 4, "momentum": 0},
 }
 
 

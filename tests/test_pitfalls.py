@@ -20,7 +20,7 @@ def with_fixed_weights(model):
 
 
 @pytest.mark.parametrize(
-    ("geometry", "second"), [("none", 0.0065), ("paper", 0.0068), ("step", 0.0065), ("activation", 0.0878)]
+    ("geometry", "second"), [("none", 0.0065), ("paper", 0.0068), ("step", 0.0065), ("activation", 0.0843)]
 )
 def test_a_step_gives_the_same_loss_on_every_release_of_transformers(geometry, second):
     """The first loss is the formula's. The second, which shows the step, is recorded from 4.45.1."""

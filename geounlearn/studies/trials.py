@@ -77,7 +77,8 @@ def reported_trials(
 
 
 def _trained_scope(entry: Mapping[str, Any]) -> Any:
-    settings = GeometrySettings(**take(GeometrySettings, dict(entry)))
+    """It does not depend on the other settings, which may be lists to search."""
+    settings = GeometrySettings(entry["geometry"], entry.get("train_scope"), entry.get("project_scope"))
     return geometry_class(settings).trained_scope(settings)
 
 

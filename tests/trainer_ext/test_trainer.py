@@ -119,14 +119,9 @@ def test_checks_within_an_epoch_score_fewer_rows_and_stop_at_the_same_step():
     assert stops[-1] and not any(stops[:-1])
 
 
-def test_the_defaults_of_activation_follow_the_size_of_the_weights():
-    def defaults(size):
-        model = tiny_model(initializer_range=size)
-        trainer = run(model, args={"learning_rate": None, "max_steps": 1}, geometry="activation").trainer
-        group = trainer.optimizer.param_groups[0]
-        return trainer.method.loss.objective, group["betas"][0], pytest.approx(group["lr"], rel=0.05)
-
-    assert (defaults(0.02), defaults(0.2)) == (("margin", 0.5, 8e-4), ("margin", 0.5, 8e-3))
+def test_activation_defaults_to_margin_and_its_momentum():
+    trainer = run(tiny_model(), args={"max_steps": 1}, geometry="activation").trainer
+    assert (trainer.method.loss.objective, trainer.optimizer.defaults["betas"][0]) == ("margin", 0.7)
 
 
 def test_own_samples_are_protected_as_retain_rows_are():

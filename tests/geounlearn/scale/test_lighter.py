@@ -51,7 +51,7 @@ def test_lora_leaves_a_plain_model_with_a_low_rank_change_in_its_scope(family, g
 def test_activation_with_lora_leaves_retain_outputs_alone_while_the_forget_loss_moves():
     model, retain = tiny_model("gpt2", dtype=torch.float64), random_rows(2, 0, longest=7)
     before, loss = all_logits(model, retain), nll(model, FORGET).item()
-    method = METHOD | {"geometry": "activation", "damping": 1e-9, "lora_rank": 4}
+    method = METHOD | {"geometry": "activation", "damping": 1e-13, "lora_rank": 4}
     run(model, pairs(FORGET, retain * 2), {"learning_rate": 3e-2}, **method)
     assert (all_logits(model, retain) - before).abs().max() < 1e-5
     assert nll(model, FORGET) > loss + 0.3

@@ -208,6 +208,21 @@ def test_a_geometry_alone_still_gets_its_control(preset):
     }
 
 
+@pytest.mark.parametrize(
+    ("geometry", "key", "values"),
+    [
+        ("activation", "damping", [0.1, 0.01]),
+        ("activation", "whiten", [True, False]),
+        ("paper", "rank", [2, 4]),
+    ],
+)
+def test_a_geometrys_own_settings_can_be_searched(preset, geometry, key, values):
+    plain = {"objective": "wga", "geometry": "none", "lr": [1e-3, 1e-4]}
+    method = {"objective": "wga", "geometry": geometry, "lr": 1e-3, key: values}
+    found = searches(load_preset(preset, {"methods": [plain, method]}))
+    assert [trial.settings[key] for trial in found[f"wga-{geometry}"]] == values
+
+
 def test_a_search_over_paces_is_tuned_and_its_control_tries_as_many_rates(preset):
     method = {"objective": "margin", "geometry": "activation", "pace": [1, 4]}
     found = searches(load_preset(preset, {"methods": [method]}))
