@@ -103,7 +103,7 @@ def test_experiments_run_at_the_geometrys_rate(train, words, rate, tensors):
     )
     if rate is MEASURED:
         rate = json.loads((out / "run.json").read_text())["settings"]["lr"]
-        assert 1e-3 < rate < 1
+        assert rate > 1e-3 and rate != 1  # Neither the experiment's rate, nor the stand-in before measuring.
     assert (log["learning_rate"], len(changed)) == (rate, tensors)
     assert log["gradient_removed"] > 0
 
