@@ -15,6 +15,8 @@ from geounlearn import InputError
 from geounlearn.plugins.checkout import CPU_OVERRIDES, Checkout, model_overrides, write_data_set
 from geounlearn.tofu import read_split
 from tests.geounlearn.studies.small import write_preset
+from tests.launching import ENVIRONMENT
+from tests.plugins.test_harness_launch import ON_CPU
 from tests.plugins.test_submission import write_run
 from tests.tiny import save_tiny
 from tests.trainer_ext.running import weights
@@ -122,20 +124,29 @@ def test_the_attacks_are_evaluators_and_leave_training_as_it_was(train, real_dat
     assert table[["geometry", "epoch"]].to_numpy().tolist() == [["activation", 1], ["activation", 2]]
 
 
-def test_a_generated_run_script_runs_with_a_small_model_put_in(train, harness):
-    made = write_run(train.cwd / "measured")
-    (made / ".hydra/overrides.yaml").write_text("[experiment=geounlearn/tofu, task_name=mine]")
+def test_a_run_on_another_model_is_not_submitted(train):
     with pytest.raises(InputError, match="the leaderboard takes"):
         geounlearn.submit(train("small", "experiment=geounlearn/tofu", *NO_EVALUATION)[0])
-    script = geounlearn.submit(made, out=train.cwd / "submission") / "run.sh"
-    (train.cwd / "src").symlink_to(harness.home / "src")
-    (train.cwd / "configs").symlink_to(harness.home / "configs")
+
+
+@pytest.mark.parametrize(("parallel", "processes"), [("single", 1), ("ddp", 2), ("zero3", 2)])
+def test_a_generated_run_script_runs_with_a_small_model_put_in(train, harness, parallel, processes, tmp_path):
+    made, launched = write_run(tmp_path / "measured"), {"parallel": parallel, "processes": processes}
+    (made / ".hydra/overrides.yaml").write_text("[experiment=geounlearn/tofu, task_name=mine]")
+    (made / "run.json").write_text(json.dumps(json.loads((made / "run.json").read_text()) | launched))
+    script = geounlearn.submit(made, out=tmp_path / "submission") / "run.sh"
+    for name, source in {"src": harness.home, "configs": harness.home, "locuslab": train.cwd}.items():
+        (tmp_path / name).symlink_to(source / name)
     words = [*model_overrides(train.model), *CPU_OVERRIDES["train"], *SHORT, *NO_EVALUATION]
-    changes = {"PYTHONDONTWRITEBYTECODE": "1", "HF_DATASETS_CACHE": str(train.cwd / "datasets-cache")}
+    words.append("+trainer.args.use_cpu=true")
+    changes = {"PET_LOCAL_ADDR": "127.0.0.1", "HF_DATASETS_CACHE": str(train.cwd / "datasets-cache")}
     changes["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    subprocess.run([script, *words], cwd=train.cwd, env=os.environ | changes, check=True)
-    (record,) = train.cwd.glob("saves/unlearn/ActivationGU_*/run.json")
-    assert 1e-3 < json.loads(record.read_text())["settings"]["lr"] < 1
+    subprocess.run(
+        [script, *words], cwd=tmp_path, env=os.environ | ENVIRONMENT | ON_CPU | changes, check=True
+    )
+    (file,) = tmp_path.glob("saves/unlearn/ActivationGU_*/run.json")
+    record = json.loads(file.read_text())
+    assert launched.items() <= record.items() and 1e-3 < record["settings"]["lr"] < 1
 
 
 def test_a_study_in_the_harness_has_its_stock_trainer_as_the_baseline(harness, tmp_path):
