@@ -1,6 +1,6 @@
 # The finalists of tofu_compare, run on to the extraction strength of the model that never knew.
 extends: tofu_small
-epochs: 10
+epochs: 30
 stop_at: never_knew
 scored_rows: 30
 metrics: [forget_quality, privleak]
