@@ -33,15 +33,19 @@ class GeometricTrainer(WholeStepTrainer):
             adapters.inject(self.model, self.scale.lora_rank, weights)
         self.geometry = kind(self.model, settings, self.args.bf16)
         self._examples: dict[str, list[Example]] = {}
-        self._pace = None
-        if self.args.learning_rate is not None and settings.pace is not None:
+        self._pace: float | None = None
+        if self.args.learning_rate is None:
+            self._choose_rate()
+        elif settings.pace is not None:
             raise InputError("Both the learning rate and pace are given, and pace sets the rate; keep one.")
-        if self.args.learning_rate is None and self.optimizer is not None:
+
+    def _choose_rate(self) -> None:
+        if self.optimizer is not None:
             self.args.learning_rate = self.optimizer.defaults["lr"]
-        elif self.args.learning_rate is None and kind.pace is not None:
-            self._pace = settings.pace or kind.pace
+        elif self.geometry.pace is not None:
+            self._pace = self.geometry.settings.pace or self.geometry.pace
             self.args.learning_rate = 1.0  # For the optimiser to be made with, until `start` measures it.
-        elif self.args.learning_rate is None:
+        else:
             self.args.learning_rate = self.geometry.default_rate()
 
     def examples(self, part: str) -> list[Example]:
