@@ -105,7 +105,7 @@ def test_experiments_run_at_the_geometrys_rate(train, words, rate, tensors):
     )
     if rate is MEASURED:
         rate = json.loads((out / "run.json").read_text())["settings"]["lr"]
-        assert rate > 1e-3 and rate != 1  # Neither the experiment's rate, nor the stand-in before measuring.
+        assert (1 < rate < 3) if "RMU" in words else (1e-3 < rate < 1)  # RMU trains two matrices alone.
     assert (log["learning_rate"], len(changed)) == (rate, tensors)
     assert log["gradient_removed"] > 0
 
