@@ -1,4 +1,5 @@
-# The winners of tofu_compare, with their settings fixed, forgetting and keeping authors that it never uses.
+# `activation`, its control and plain WGA from tofu_compare, with fixed settings,
+# forgetting and keeping authors that it never uses.
 extends: tofu_compare
 authors: {first: 15}
 methods:
