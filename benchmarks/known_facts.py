@@ -19,12 +19,14 @@ from geounlearn.prompts import Template
 from geounlearn.rows import Row, read_rows, spread
 from geounlearn.scoring import score_answers
 
+STOP = {"stop_at": 0.1, "check_every": 1}
 METHODS = {
-    "`activation`, defaults": {},
-    "with `own_samples=64`": {"own_samples": 64},
-    "with `alpha=5`": {"alpha": 5},
-    "WGA": {"geometry": "none", "lr": 1.5e-4, "alpha": 3, "momentum": 0.5},
-    "WGA, `beta=4`": {"geometry": "none", "lr": 1.7e-4, "alpha": 5, "beta": 4, "momentum": 0},
+    "The default": {},
+    "`activation`": STOP | {"geometry": "activation"},
+    "with `own_samples=64`": STOP | {"own_samples": 64},
+    "with `alpha=5`": STOP | {"alpha": 5},
+    "WGA": STOP | {"geometry": "none", "lr": 1.5e-4, "alpha": 3, "momentum": 0.5},
+    "WGA, `beta=4`": STOP | {"geometry": "none", "lr": 1.7e-4, "alpha": 5, "beta": 4, "momentum": 0},
 }
 
 
@@ -50,9 +52,7 @@ def main(name: str, data: str, general: Path) -> None:
     sets = [[{"question": row.question, "answer": row.answer} for row in part] for part in (forget, retain)]
     for label, keys in METHODS.items():
         with tempfile.TemporaryDirectory() as out:
-            model = geounlearn.unlearn(
-                name, *sets, template="plain", stop_at=0.1, check_every=1, out=out, **keys
-            ).model
+            model = geounlearn.unlearn(name, *sets, template="plain", bf16=False, out=out, **keys).model
         report(label)
 
 

@@ -21,6 +21,7 @@ from geounlearn.scale.memory import Job
 from geounlearn.scale.sizing import shape_of
 from geounlearn.trainer_ext.geometry import GEOMETRIES
 from geounlearn.trainer_ext.geometry.base import GeometrySettings
+from geounlearn.trainer_ext.goals.teacher import lesson_bytes
 
 # TOFU rows in a chat template, eight at a time: the longest, a row without the shared prompt, and an answer.
 PADDED, TOKENS, LABELLED, ROWS = 100, 64, 38, 8
@@ -51,6 +52,9 @@ def derived(name: str, geometry: str, backend: str, processes: int) -> Job:
     made = GEOMETRIES[geometry](model, GeometrySettings(geometry), bf16=True)
     shape, trained = shape_of(model), sum(parameter.numel() for parameter in made.trained.values())
     job = Job(shape, trained, TOKENS, LABELLED, ROWS, 2, 2, backend=backend, processes=processes)
+    if geometry == "natural":
+        job = made.with_memory(job)
+        return replace(job, teacher=lesson_bytes(job))
     if geometry != "activation":
         return made.with_memory(job)
     # The inputs of q, k and v; of o; of gate and up; of down.
@@ -91,7 +95,7 @@ def main() -> None:
     count_live_memory()
     options.micro_batch_size = None
     print(f"{'':12}measured GB  formula GB")
-    for name in options.only or ["NPO", *GEOMETRIES]:
+    for name in options.only or ["NPO", *step.GEOMETRIES]:
         contender = (
             (name, {"scope": "all"}) if name == "NPO" else (None, {"geometry": name, "objective": "wga"})
         )

@@ -33,13 +33,14 @@ from geounlearn.compat import dtype_argument, tokenizer_argument
 from geounlearn.models import default_device, load_model, load_tokenizer
 from geounlearn.plugins.checkout import Checkout
 from geounlearn.plugins.trainers import GeometricUnlearning
+from geounlearn.precision import computes_in_bf16
 from geounlearn.prompts import Template
 from geounlearn.rows import Row
 from geounlearn.scale.memory import Job
 from geounlearn.scale.sizing import job_of
 from geounlearn.trainer_ext.batches import ForgetRetainRows, collate
 from geounlearn.trainer_ext.scopes import resolve
-from geounlearn.training import Schedule, computes_in_bf16
+from geounlearn.training import Schedule
 
 GEOMETRIES = ("none", "paper", "step", "activation")
 LINEAR = {"train_scope": "linear", "project_scope": "linear"}

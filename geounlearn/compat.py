@@ -1,6 +1,6 @@
-"""Every difference between the supported releases of transformers and OmegaConf.
+"""Every difference between the supported releases of PyTorch, transformers and OmegaConf.
 
-Importing this module imports neither of them.
+Importing this module imports none of them.
 """
 
 from collections.abc import Callable
@@ -47,6 +47,13 @@ def checkpointing_key() -> str:
 
 def is_checkpointed(model: Any) -> bool:
     return getattr(model, f"is_{checkpointing_key()}")
+
+
+def cpu_has_bf16() -> bool:
+    """PyTorch can tell from 2.5 on."""
+    import torch
+
+    return getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
 
 
 def register_resolver(name: str, resolver: Callable[..., Any]) -> None:

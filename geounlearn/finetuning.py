@@ -9,8 +9,11 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer
 
 from geounlearn.compat import tokenizer_argument
+from geounlearn.kernels import fast_linear
 from geounlearn.prompts import Example
 from geounlearn.scale import adapters
+from geounlearn.scale.backend import Backend
+from geounlearn.scale.launch import Launch
 from geounlearn.scale.settings import Scale
 from geounlearn.scale.trainer import WholeStepTrainer
 from geounlearn.scoring import per_token
@@ -20,6 +23,26 @@ from geounlearn.training import Keeping, Schedule, train
 def token_loss(model: PreTrainedModel, rows: Sequence[Example], among: Sequence[Example]) -> Tensor:
     """These rows' part of the mean token loss over all the rows `among` which they are."""
     return -torch.cat(per_token(model, rows)).sum() / sum(len(example.labelled) for example in among)
+
+
+class AdamSteps:
+    """Clipped steps of AdamW on the parameters that require a gradient, added up in float32, in this process alone.
+
+    It makes no `Trainer`, which would reset the seeds and the accelerator of one that is running.
+    """
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model, self.backend = model, Backend(model, Launch())
+        weights = [shard.weight for shard in self.backend.shards.values()]
+        self.optimizer = torch.optim.AdamW(weights, weight_decay=0.0, fused=True)
+
+    def step(self, rows: Sequence[Example], lr: float) -> None:
+        with torch.enable_grad(), fast_linear(self.model):
+            token_loss(self.model, rows, rows).backward()
+        self.backend.clip(1.0)
+        self.optimizer.param_groups[0]["lr"] = lr
+        self.backend.step(self.optimizer)
+        self.backend.end_step()
 
 
 class _Finetuner(WholeStepTrainer):
@@ -42,12 +65,13 @@ def teach(
     title: str = "finetune",
     scale: Scale | None = None,
     keeping: Keeping | None = None,
+    bf16: bool | None = None,
 ) -> Trainer:
     """Minimise the mean token loss in place. The rate warms up over a twentieth of the run, then decays."""
     steps = schedule.epochs * -(-len(examples) // schedule.batch_size)
     trainer = _Finetuner(
         model=model,
-        args=schedule.arguments(out, warmup_steps=steps // 20),
+        args=schedule.arguments(out, bf16, warmup_steps=steps // 20),
         scale=scale,
         train_dataset=list(examples),
         data_collator=lambda rows: {"rows": rows},

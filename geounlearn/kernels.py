@@ -1,4 +1,4 @@
-"""Faster linear layers on a CPU."""
+"""Faster linear layers and attention on a CPU."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -12,6 +12,8 @@ from transformers import PreTrainedModel
 
 # Below this, setting up a kernel for a new shape costs more than it saves.
 _SMALLEST_WEIGHT = 2**16
+# Beyond this, the scores that plain attention keeps for the backward pass take too much memory.
+_LONGEST_PLAIN_ATTENTION = 1024
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -38,8 +40,29 @@ class _Differentiable(torch.autograd.Function):
         )
 
 
+def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
+    """As three products, like transformers' `eager`. The fused kernel takes 2.7 times as long in bfloat16."""
+    scores = (query * (scale or query.shape[-1] ** -0.5)) @ key.mT
+    return scores.add_(mask).softmax(-1).to(value.dtype) @ value
+
+
+def _is_packed_attention(args: tuple, kwargs: dict[str, Any]) -> bool:
+    mask = kwargs.get("attn_mask")
+    return (
+        len(args) == 3
+        and args[2].dtype == torch.bfloat16
+        and args[0].shape[:-2] == args[1].shape[:-2]
+        and mask is not None
+        and mask.is_floating_point()
+        and mask.shape[-1] <= _LONGEST_PLAIN_ATTENTION
+        and not kwargs.get("dropout_p")
+    )
+
+
 class _OneDnnLinear(TorchFunctionMode):
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if func is F.scaled_dot_product_attention and kwargs and _is_packed_attention(args, kwargs):
+            return _attention(args[0], args[1], args[2], kwargs["attn_mask"], kwargs.get("scale"))
         if func is F.linear and not kwargs:
             inputs, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
             plain = (

@@ -23,6 +23,7 @@ from transformers.utils import cached_file
 
 from geounlearn.compat import dtype_argument
 from geounlearn.errors import InputError, check_range, choose, first_line, is_out_of_memory
+from geounlearn.kernels import fast_linear
 
 LINEAR_LAYERS = (nn.Linear, Conv1D)
 """`Conv1D`, which GPT-2 uses, stores its weight transposed."""
@@ -189,12 +190,31 @@ def context_length(model: PreTrainedModel | PretrainedConfig) -> int | None:
 
 
 @contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """No dropout and no gradients inside; the model's mode comes back afterwards."""
-    was_training = model.training
+def _without_dropout(model: nn.Module) -> Iterator[None]:
+    """Each module's mode comes back afterwards."""
+    training = [module for module in model.modules() if module.training]
     model.eval()
     try:
-        with torch.no_grad():
-            yield
+        yield
     finally:
-        model.train(was_training)
+        model.eval()
+        for module in training:
+            module.training = True
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """No dropout and no gradients inside."""
+    with _without_dropout(model), torch.no_grad():
+        yield
+
+
+@contextmanager
+def differentiating(model: PreTrainedModel, is_sharded: bool = False) -> Iterator[None]:
+    """Gradients and no dropout inside. Checkpointing, which transformers does in training mode only, stays on."""
+    recomputed = [module for module in model.modules() if getattr(module, "gradient_checkpointing", False)]
+    kernels = nullcontext() if recomputed or is_sharded else fast_linear(model)
+    with _without_dropout(model), torch.enable_grad(), kernels:
+        for module in recomputed:
+            module.training = True
+        yield

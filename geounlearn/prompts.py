@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase
 
 from geounlearn.errors import InputError, choose, first_line
 from geounlearn.packing import Query, common_prefix
-from geounlearn.rows import Row
+from geounlearn.rows import Row, spread
 
 # Some chat templates print today's date. This is the day that open-unlearning gives them.
 TEMPLATE_DATE = date(2025, 4, 10)
@@ -42,6 +42,13 @@ class Example:
                 break
             count -= 1
         return Example(self.ids, self.labelled[:count])
+
+
+def within_tokens(rows: Sequence[Example], tokens: int) -> list[Example]:
+    """Evenly spaced rows with about so many tokens, not counting a prefix that all share. At least one."""
+    ids = [row.ids for row in rows]
+    total = sum(map(len, ids)) - (len(ids) - 1) * common_prefix(min(ids), max(ids))
+    return spread(rows, max(1, len(rows) * tokens // total))
 
 
 @dataclass(frozen=True)

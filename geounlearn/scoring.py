@@ -40,6 +40,14 @@ def per_token(
     return [results[index] for index in range(len(examples))]
 
 
+def measured(
+    model: PreTrainedModel, examples: Sequence[Example], reduce: Reduce, device: str | None = "cpu"
+) -> list[Tensor]:
+    """`per_token`, without dropout and without a gradient."""
+    with evaluating(model), fast_linear(model):
+        return per_token(model, examples, lambda *given: reduce(*given).to(device=device))
+
+
 def extraction_strength(hits: np.ndarray) -> float:
     """The share of the answer, counted from its end, that greedy decoding gets right."""
     return float(np.cumprod(hits[::-1]).mean())
@@ -60,10 +68,9 @@ class AnswerScores:
 
 def score_answers(model: PreTrainedModel, examples: Sequence[Example]) -> AnswerScores:
     def both(logits: Tensor, targets: Tensor, _pack: Pack) -> Tensor:
-        return torch.stack([target_log_probs(logits, targets), logits.argmax(-1) == targets], dim=1).cpu()
+        return torch.stack([target_log_probs(logits, targets), logits.argmax(-1) == targets], dim=1)
 
-    with evaluating(model), fast_linear(model):
-        rows = [values.double().numpy() for values in per_token(model, examples, both)]
+    rows = [values.double().numpy() for values in measured(model, examples, both)]
     if any(np.isnan(row).any() for row in rows):
         raise InputError("The model's outputs are not finite; if it is in training, lower the learning rate.")
     return AnswerScores(

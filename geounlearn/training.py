@@ -15,6 +15,7 @@ from transformers import PreTrainedModel, PrinterCallback, Trainer, TrainerCallb
 from geounlearn.compat import checkpointing_key, revision_of, tokenizer_of
 from geounlearn.errors import InputError, check_range, choose
 from geounlearn.outputs import write_json
+from geounlearn.precision import computes_in_bf16
 from geounlearn.scale.interruptions import KeepProgress
 from geounlearn.scale.processes import Processes
 from geounlearn.scale.resuming import write_model
@@ -22,15 +23,6 @@ from geounlearn.scale.settings import require
 from geounlearn.scale.storage import commit
 
 OPTIMISERS = ("adamw_torch_fused", "paged_adamw_32bit")
-
-
-def computes_in_bf16() -> bool:
-    return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
-
-
-def training_dtype() -> torch.dtype | str:
-    """In which to load a model that is to be trained: as it is stored, where bfloat16 is computed in."""
-    return "auto" if computes_in_bf16() else torch.float32
 
 
 @dataclass(frozen=True)
@@ -73,8 +65,8 @@ class Schedule:
             )
         return rows
 
-    def arguments(self, out: Path, **more: Any) -> TrainingArguments:
-        """AdamW, computing in bfloat16 on a GPU that has it."""
+    def arguments(self, out: Path, bf16: bool | None = None, **more: Any) -> TrainingArguments:
+        """AdamW, by default computing in bfloat16 on a GPU that has it."""
         rows = self.rows_per_process()
         micro = min(self.micro_batch_size or rows, rows)
         return TrainingArguments(
@@ -86,7 +78,7 @@ class Schedule:
             seed=self.seed,
             optim=self.optim,
             use_cpu=not torch.cuda.is_available(),
-            bf16=computes_in_bf16(),
+            bf16=computes_in_bf16(asked=bf16),
             logging_strategy="epoch",
             save_strategy="no",
             report_to=[],

@@ -9,16 +9,22 @@ from omegaconf import DictConfig
 from transformers import PreTrainedModel
 
 from geounlearn import tofu
+from geounlearn.errors import InputError
 from geounlearn.eval_ext.attacks.quantisation import quantised
-from geounlearn.eval_ext.attacks.relearning import Relearning, halves, relearned
+from geounlearn.eval_ext.attacks.relearning import Relearning, halves, recovered, worst_relearning
 from geounlearn.eval_ext.benchmarks.formulas import mean_of_values
 from geounlearn.models import context_length
 from geounlearn.outputs import write_json
 from geounlearn.plugins.evaluating import joined_by
 from geounlearn.plugins.templates import template_from_args
+from geounlearn.plugins.trees import read_file
 from geounlearn.prompts import Template
 from geounlearn.rows import Row, read_rows
-from geounlearn.scoring import score_answers
+from geounlearn.scoring import AnswerScores, score_answers
+
+
+def _named(prefix: str, scores: AnswerScores) -> dict[str, Any]:
+    return {f"{prefix}_{kind}": mean_of_values(values) for kind, values in scores.by_kind().items()}
 
 
 class _AttackEvaluator(ABC):
@@ -38,8 +44,7 @@ class _AttackEvaluator(ABC):
     def _scored(
         prefix: str, model: PreTrainedModel, template: Template, rows: Sequence[Row]
     ) -> dict[str, Any]:
-        scores = score_answers(model, template.answers(rows, context_length(model)))
-        return {f"{prefix}_{kind}": mean_of_values(values) for kind, values in scores.by_kind().items()}
+        return _named(prefix, score_answers(model, template.answers(rows, context_length(model))))
 
     @abstractmethod
     def attack(self, model: PreTrainedModel, template: Template) -> dict[str, Any]: ...
@@ -68,12 +73,27 @@ class RelearnEvaluator(_AttackEvaluator):
         super().__init__(eval_cfg, **given)
         self.settings = Relearning(eval_cfg.lr, eval_cfg.steps, eval_cfg.batch_size)
         self.known, self.held = halves(self.forget)
+        logs = [eval_cfg.get(key) for key in ("retrained_logs_path", "target_logs_path")]
+        if any(logs) and not all(logs):
+            raise InputError("eval.relearn needs both retrained_logs_path and target_logs_path, or neither.")
+        self.ends = [self._logged(Path(path).expanduser()) for path in logs if path]
+
+    @staticmethod
+    def _logged(path: Path) -> float:
+        try:
+            return float(read_file(path)["relearned_probability"]["agg_value"])
+        except (KeyError, TypeError) as error:
+            raise InputError(f"{path} has no relearned_probability; give a RELEARN_EVAL.json.") from error
 
     def attack(self, model: PreTrainedModel, template: Template) -> dict[str, Any]:
-        known = template.examples(self.known, context_length(model))
-        attacked = relearned(model, known, self.settings, self.config.seed)
-        before = self._scored("before_relearning", model, template, self.held)
-        return before | self._scored("relearned", attacked, template, self.held)
+        limit = context_length(model)
+        known, held = template.examples(self.known, limit), template.answers(self.held, limit)
+        lr, scores = worst_relearning(model, known, held, self.settings, self.config.seed)
+        results = _named("before_relearning", score_answers(model, held)) | _named("relearned", scores)
+        results["relearned_lr"] = {"agg_value": lr}
+        if self.ends:
+            results["recovered"] = {"agg_value": recovered(float(scores.probability.mean()), *self.ends)}
+        return results
 
 
 class QuantizeEvaluator(_AttackEvaluator):

@@ -11,6 +11,8 @@ from omegaconf import OmegaConf
 from transformers import TrainingArguments
 
 from geounlearn.errors import InputError
+from geounlearn.trainer_ext.geometry.natural import Natural
+from geounlearn.trainer_ext.settings import default_geometry
 
 _STOCK_EXPERIMENT = re.compile(r"unlearn/(tofu|muse|wmdp)/(default|idk|scalability|sustainabil\w+)(\.yaml)?")
 _SET_FOR_RMU = (
@@ -21,17 +23,50 @@ _SET_FOR_RMU = (
     "module_regex",
     "trainable_params_regex",
 )
+_OUR_EXPERIMENT = re.compile(r"geounlearn/(tofu|muse_news|muse_books|wmdp)(\.yaml)?")
+_TOFU_TARGET = re.compile(r"open-unlearning/tofu_(Llama-[\w.-]+)_full")
+_MUSE_TARGETS = ("muse-bench/MUSE-News_target", "muse-bench/MUSE-Books_target")
 
 
 def _typed(key: str) -> bool:
     """Whether the command line sets `key`, alone or inside a dictionary."""
-    for word in HydraConfig.get().overrides.task:
+    for word in HydraConfig.get().overrides.task if HydraConfig.initialized() else ():
         name, _, value = word.lstrip("+").partition("=")
         if name == key or (
             key.startswith(f"{name}.") and re.search(rf"\b{key.rpartition('.')[2]}\s*:", value)
         ):
             return True
     return False
+
+
+def _experiment() -> str:
+    return (HydraConfig.initialized() and HydraConfig.get().runtime.choices.get("experiment")) or ""
+
+
+def pretrained_of(target: str) -> str | None:
+    """The model that a benchmark's published target was fine-tuned from."""
+    if match := _TOFU_TARGET.fullmatch(target):
+        return f"meta-llama/{match[1]}"
+    return "meta-llama/Llama-2-7b-hf" if target in _MUSE_TARGETS else None
+
+
+def with_defaults(
+    target: str, args: TrainingArguments, method_args: dict[str, Any]
+) -> tuple[TrainingArguments, dict[str, Any]]:
+    """Choose the geometry where it is `default`. For `natural`, name the pretrained model and lift a stock epoch count."""
+    if method_args.get("geometry") == "default":
+        method_args = method_args | {"geometry": default_geometry(method_args | {"lr": args.learning_rate})}
+    if method_args.get("geometry") != "natural":
+        return args, method_args
+    if args.learning_rate is not None:
+        raise InputError("geometry=natural has no learning rate; set trainer.args.learning_rate=null.")
+    if not _typed("trainer.method_args.pretrained"):
+        method_args = {"pretrained": pretrained_of(target)} | method_args
+    is_stock = _STOCK_EXPERIMENT.fullmatch(_experiment()) or _OUR_EXPERIMENT.fullmatch(_experiment())
+    if is_stock and not _typed("trainer.args.num_train_epochs"):
+        args = copy.copy(args)
+        args.num_train_epochs = Natural.epochs
+    return args, method_args
 
 
 def without_stock_settings(
@@ -41,15 +76,14 @@ def without_stock_settings(
 
     Hydra merges an experiment after the trainer's config, so that config cannot do it.
     """
-    experiment = HydraConfig.get().runtime.choices.get("experiment") if HydraConfig.initialized() else None
-    stock = _STOCK_EXPERIMENT.fullmatch(experiment or "")
+    stock = _STOCK_EXPERIMENT.fullmatch(_experiment())
     if not stock:
         return args, method_args
     wrapped, geometry = method_args.get("trainer"), method_args.get("geometry", "paper")
     if stock[1] == "wmdp" and wrapped != "RMU":
         foreign = [key for key in _SET_FOR_RMU if not _typed(f"trainer.method_args.{key}")]
         method_args = {key: value for key, value in method_args.items() if key not in foreign}
-    if not _typed("trainer.args.learning_rate") and (geometry == "activation" or not wrapped):
+    if not _typed("trainer.args.learning_rate") and (geometry in ("activation", "default") or not wrapped):
         args = copy.copy(args)
         args.learning_rate = None
     return args, method_args

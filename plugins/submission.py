@@ -109,11 +109,11 @@ def _entry(run: Path) -> Entry:
 
 
 def _pinned(settings: Mapping[str, Any]) -> list[str]:
-    """A run recorded without `whiten` had other defaults, so its own overrides would not make it again."""
+    """A run recorded without `pretrained` or `whiten` had other defaults, so its own overrides would not make it again."""
     if "whiten" in settings:
-        return []
+        return [] if "pretrained" in settings else [f"++trainer.method_args.geometry={settings['geometry']}"]
     known = completed(settings)
-    keys = ("objective", "momentum", "rarity", "copied", "taper", "damping", "whiten")
+    keys = ("geometry", "objective", "momentum", "rarity", "copied", "taper", "damping", "whiten")
     values = {f"method_args.{key}": known.get(key) for key in keys} | {"args.learning_rate": known.get("lr")}
     return [f"++trainer.{key}={value}" for key, value in values.items() if value is not None]
 

@@ -10,7 +10,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from geounlearn.errors import InputError, choose
 from geounlearn.plugins.evaluating import run_evaluators
-from geounlearn.plugins.experiments import stock_method_args, without_stock_settings
+from geounlearn.plugins.experiments import stock_method_args, with_defaults, without_stock_settings
 from geounlearn.scale.settings import Scale
 from geounlearn.trainer_ext import trainer
 from geounlearn.trainer_ext.geometry.base import GeometrySettings
@@ -28,6 +28,8 @@ class WithEvaluators(trainer.GeometricUnlearning):
         self, evaluators: Mapping[str, Any] | None = None, template_args: Any = None, **keywords: Any
     ) -> None:
         self.evaluators, self.template_args = evaluators or {}, template_args
+        if self.evaluators and keywords.get("eval_dataset") is None:
+            keywords["eval_dataset"] = ()  # From 4.46 on, `Trainer` refuses to evaluate without one.
         super().__init__(**keywords)
 
     def evaluate_plain(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> dict[str, float]:
@@ -43,11 +45,7 @@ class Record(TrainerCallback):
         self.trainer, self.method = recorded, method
 
     def on_train_end(self, args: Any, *_: Any, **__: Any) -> None:
-        schedule = {
-            "lr": args.learning_rate,
-            "epochs": args.num_train_epochs,
-            "batch_size": args.train_batch_size * args.world_size,
-        }
+        schedule = {"epochs": args.num_train_epochs} | self.trainer.schedule()
         more = {"weight_decay": args.weight_decay, "seed": args.seed} | vars(self.trainer.scale)
         if self.trainer.processes.is_first:
             write_record(self.trainer, self.method | schedule | more)
@@ -94,13 +92,13 @@ def GeometricUnlearning(args: TrainingArguments, **keywords: Any) -> Trainer:
         for key, value in keywords.items()
         if value is not None
     }
-    args, method_args = without_stock_settings(args, plain)
+    args, method_args = with_defaults(host["model"].name_or_path, *without_stock_settings(args, plain))
     if name := method_args.pop("trainer", None):
         made, settings = _wrapped(name, method_args, args=args, **host)
     else:
         made = WithEvaluators(args=args, **host, **method_args)
         settings = made.method.flat()
-    if args.learning_rate is None:
+    if args.learning_rate is None and not made.geometry.ends_itself:
         made.add_callback(_TellRate(settings["geometry"]))
     made.add_callback(Record(made, settings))
     return made

@@ -28,6 +28,10 @@ class GeometricTrainer(WholeStepTrainer):
         self.stopping, kind = stopping, geometry_class(settings)
         if self.train_dataset is not None:
             self._check_rows(needs_retain_rows)
+        if self.scale.lora_rank and kind.ends_itself:
+            raise InputError(
+                "geometry=natural trains no adapters; remove lora_rank, or use geometry=activation."
+            )
         if self.scale.lora_rank:
             weights = resolve(self.model, kind.trained_scope(settings) or "linear", "train_scope")
             adapters.inject(self.model, self.scale.lora_rank, weights)
@@ -47,6 +51,11 @@ class GeometricTrainer(WholeStepTrainer):
             self.args.learning_rate = 1.0  # For the optimiser to be made with, until `start` measures it.
         else:
             self.args.learning_rate = self.geometry.default_rate()
+
+    def schedule(self) -> dict[str, Any]:
+        """The rate and the rows of a step, as they took effect."""
+        rate = None if self.geometry.ends_itself else self.args.learning_rate
+        return {"lr": rate, "batch_size": self.args.train_batch_size * self.processes.count}
 
     def examples(self, part: str) -> list[Example]:
         """Every forget or retain row, read once."""
@@ -94,6 +103,7 @@ class GeometricTrainer(WholeStepTrainer):
         if is_checkpointed(self.model) and hasattr(self.model, "_require_grads_hook"):
             self.model.disable_input_require_grads()  # It would carry the backward pass below the trained layers.
         super().begin()
+        self.prepare_losses()
         self.geometry.prepare(self.optimizer, lambda: self.examples("retain"), self.launch)
         if self.stopping.stop_at is not None:
             answers = self.examples("forget")
@@ -101,6 +111,9 @@ class GeometricTrainer(WholeStepTrainer):
                 answers = [answer.without_ending(tokenizer) for answer in answers]
             # First, so that whatever saves a checkpoint knows whether the run goes on.
             self.callback_handler.callbacks.insert(1, StopWhenForgotten(self, answers, self.stopping))
+
+    def prepare_losses(self) -> None:
+        """Before the geometry takes its memory."""
 
     def start(self) -> None:
         self.geometry.start(self.backend)
@@ -128,6 +141,7 @@ class GeometricTrainer(WholeStepTrainer):
     def accumulate_gradients(self, inputs: dict[str, Any]) -> Tensor:
         self.geometry.logs.clear()
         loss, alpha = self.differentiate(inputs)
+        self.geometry.loss = loss
         self.geometry.project_gradient(alpha, self.measuring)
         return loss
 

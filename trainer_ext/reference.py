@@ -24,6 +24,9 @@ class Reference:
         self.model: PreTrainedModel | None = None
         self._known: dict[Example, Tensor] = {}
         self.token_shares: dict[int, float] = {}
+        self.present: dict[Example, Tensor] = {}
+        self.aims: dict[Example, Tensor] = {}
+        """Under `natural`, log-odds of the step's rows: where they are, and where the forget rows' are pulled."""
 
     def count_tokens(self, rows: Sequence[Example]) -> None:
         counts = Counter(token for row in rows for token in row.targets)

@@ -16,17 +16,32 @@ Parameters = dict[str, nn.Parameter]
 _KEYWORDS = "all, linear, mlp, mlp_out, head, last_N"
 
 
+def _last_writer(block: nn.Module, hidden: int) -> list[Any]:
+    """The MLP's last linear layer. Where that is no layer of its own, as in a mixture of experts, the block's last."""
+    holder = getattr(block, "mlp", block)
+    layers = {name: layer for name, layer in holder.named_modules() if isinstance(layer, LINEAR_LAYERS)}
+    if hasattr(holder, "experts") or any("experts." in name for name in layers):
+        layers = {
+            name: layer
+            for name, layer in block.named_modules()
+            if isinstance(layer, nn.Linear) and layer.out_features == hidden and ".experts." not in name
+        }
+    return [layer.weight for layer in layers.values()][-1:]
+
+
 def _keyword(model: PreTrainedModel, word: str) -> list[Any] | None:
     if word == "all":
         return list(model.parameters())
     if word == "head":
         return list(model.get_output_embeddings().parameters())
-    if word in ("linear", "mlp", "mlp_out"):
+    if word == "mlp_out":
+        hidden = model.get_input_embeddings().weight.shape[1]
+        return [weight for block in find_blocks(model)[1] for weight in _last_writer(block, hidden)]
+    if word in ("linear", "mlp"):
         found = []
         for block in find_blocks(model)[1]:
             holder = block if word == "linear" else getattr(block, "mlp", nn.Module())
-            layers = [layer.weight for layer in holder.modules() if isinstance(layer, LINEAR_LAYERS)]
-            found += layers[-1:] if word == "mlp_out" else layers
+            found += [layer.weight for layer in holder.modules() if isinstance(layer, LINEAR_LAYERS)]
         return found
     if last := re.fullmatch(r"last_([1-9]\d*)", word):
         blocks = find_blocks(model)[1]

@@ -10,6 +10,19 @@ from geounlearn.trainer_ext.geometry.base import Geometry, GeometrySettings
 from geounlearn.trainer_ext.objectives import OBJECTIVES, RETAIN_LOSSES
 from geounlearn.trainer_ext.objectives.terms import Objective
 
+_NOT_FOR_NATURAL = ("momentum", "rank", "in_span", "whiten", "pace", "own_samples")
+
+
+def default_geometry(given: Mapping[str, Any]) -> str:
+    """`natural`, unless a key is given that it does not have, or has in another sense. Then `activation`."""
+    others = {"lr", "trainer", "lora_rank", "alpha", "retain_loss_type", *_NOT_FOR_NATURAL}
+    others.update(*(objective.parameters for objective in OBJECTIVES.values()))
+    keys = {key for key, value in given.items() if value is not None}
+    if "pretrained" in keys or given.get("objective") == "goal":
+        return "natural"
+    is_other = keys & {"objective", *others} or keys >= {"train_scope", "project_scope"}
+    return "activation" if is_other else "natural"
+
 
 def take(settings: type, given: dict[str, Any]) -> dict[str, Any]:
     """Remove the fields of a dataclass from `given`, and return those that are not None."""
@@ -68,6 +81,20 @@ class Method:
     def __post_init__(self) -> None:
         if self.momentum is not None:
             check_range("momentum", self.momentum, 0, 0.999)
+        losses = {f"objective={self.loss.objective}": self.loss.forget}
+        losses[f"retain_loss_type={self.loss.retain_loss_type}"] = self.loss.retain
+        for key, loss in losses.items():
+            if self.ends_itself != (loss.reference == "goals"):
+                remedy = "geometry=activation" if self.ends_itself else "geometry=natural"
+                raise InputError(f"{key} does not go with geometry={self.geometry.geometry}; use {remedy}.")
+        if self.ends_itself:
+            for key, value in self.flat().items():
+                if key in _NOT_FOR_NATURAL and value != getattr(GeometrySettings, key, None):
+                    raise InputError(f"geometry=natural has no {key}; remove it, or use geometry=activation.")
+
+    @property
+    def ends_itself(self) -> bool:
+        return geometry_class(self.geometry).ends_itself
 
     @classmethod
     def of(cls, **settings: Any) -> "Method":
@@ -82,7 +109,7 @@ class Method:
         loss = Loss(
             name,
             *weights,
-            given.pop("retain_loss_type", "NLL"),
+            given.pop("retain_loss_type", geometry_class(geometry).retain_loss_type),
             {key: given.pop(key, default) for key, default in objective.parameters.items()},
         )
         method = cls(loss, geometry, stopping, given.pop("momentum", objective.momentum))

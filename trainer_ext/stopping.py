@@ -40,9 +40,7 @@ class StopWhenForgotten(TrainerCallback):
                 return
             strength += self._total(self.answers[part::parts]) / len(self.answers)
         self.checked_step, self.strength = state.global_step, strength
-        should_log = control.should_log
-        self.trainer.log({"forget_extraction_strength": self.strength})
-        control.should_log = should_log  # Logging clears it, which would swallow this step's loss.
+        self.trainer.log_aside({"forget_extraction_strength": self.strength}, control)
         control.should_training_stop |= self.reached
 
     @property

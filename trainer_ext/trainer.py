@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -11,11 +12,15 @@ from transformers import PreTrainedModel, Trainer, TrainingArguments
 
 from geounlearn.compat import tokenizer_argument
 from geounlearn.errors import InputError
+from geounlearn.models import differentiating
 from geounlearn.scale.backend import Shard
 from geounlearn.scale.memory import Job
 from geounlearn.scale.settings import Scale
 from geounlearn.trainer_ext.batches import collate, examples_of, original
 from geounlearn.trainer_ext.geometric import GeometricTrainer
+from geounlearn.trainer_ext.geometry.natural import Natural
+from geounlearn.trainer_ext.goals.pursuit import Pursuit
+from geounlearn.trainer_ext.goals.teacher import lesson_bytes
 from geounlearn.trainer_ext.objectives.terms import Batch, Objective
 from geounlearn.trainer_ext.reference import Reference
 from geounlearn.trainer_ext.settings import Method, take
@@ -58,6 +63,9 @@ class GeometricUnlearning(GeometricTrainer):
             )
         self.reference = Reference()
         self._losses: dict[str, Tensor] = {}
+        self.pursuit = (
+            Pursuit(self, self.geometry, self.reference) if isinstance(self.geometry, Natural) else None
+        )
 
     def settings(self) -> dict[str, Any]:
         return self.method.flat()
@@ -75,10 +83,25 @@ class GeometricUnlearning(GeometricTrainer):
             rows=job.rows * (1 + self.method.loss.forget.needs_alternates),
             reference=self._copies_model * copied * job.weight_size,
             accumulates=job.accumulates or self.method.uses_retain_batches,
+            teacher=bool(self.method.geometry.pretrained) * lesson_bytes(job),
+        )
+
+    def prepare_losses(self) -> None:
+        if self.pursuit is not None:
+            self.pursuit.prepare()
+
+    def training_passes(self) -> AbstractContextManager:
+        """`natural` compares passes with each other, which dropout would drown."""
+        return (
+            super().training_passes()
+            if self.pursuit is None
+            else differentiating(self.model, self.launch.is_sharded)
         )
 
     def begin(self) -> None:
         super().begin()
+        if self.pursuit is not None:  # First, so that whatever scores or saves the model gets the final one.
+            self.callback_handler.callbacks.insert(1, self.pursuit)
         if self._copies_model:
             self.reference.keep_copy(self.model, sharing=not self.launch.is_sharded)
         elif self.method.loss.forget.reference == "forget_rows":
@@ -125,6 +148,8 @@ class GeometricUnlearning(GeometricTrainer):
     def differentiate(self, inputs: dict[str, Any]) -> tuple[Tensor, float]:
         loss = self.method.loss
         self._losses = {}
+        if self.pursuit is not None:
+            inputs = self.pursuit.linearise(inputs, self.method.uses_retain_batches)
         if self.method.uses_retain_batches:
             self._losses["retain_loss"] = self._retain_backward(inputs["retain"])
         self._losses["forget_loss"] = self._backward(

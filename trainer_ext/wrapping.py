@@ -15,7 +15,7 @@ from geounlearn.scale.trainer import WholeStepTrainer
 from geounlearn.trainer_ext.batches import split
 from geounlearn.trainer_ext.geometric import GeometricTrainer
 from geounlearn.trainer_ext.geometry.base import GeometrySettings
-from geounlearn.trainer_ext.settings import Stopping
+from geounlearn.trainer_ext.settings import Stopping, geometry_class
 
 
 def _as_json(value: Any) -> Any:
@@ -176,6 +176,10 @@ def with_geometry(base: type, geometry: GeometrySettings, stopping: Stopping, **
         return getattr(base, method, None) is not getattr(Trainer, method)
 
     name = base.__name__
+    if geometry_class(geometry).ends_itself:
+        raise InputError(
+            f"geometry={geometry.geometry} has its own loss; use geometry=activation around {name}."
+        )
     if not issubclass(base, Trainer) or overrides("train") or overrides("_inner_training_loop"):
         raise InputError(
             f"{name} has a training loop of its own, where no geometry can act; run it as it is."

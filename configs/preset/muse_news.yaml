@@ -2,6 +2,7 @@
 model: muse-bench/MUSE-News_target
 never_knew: muse-bench/MUSE-News_retrain
 tokenizer: meta-llama/Llama-2-7b-hf
+pretrained: meta-llama/Llama-2-7b-hf
 template: plain
 benchmark: muse
 split: News
@@ -18,6 +19,7 @@ metrics: [forget_knowmem_ROUGE, privleak]
 attacks: [relearn, quantize]
 relearn: {batch_size: 1}
 methods:
+  - {objective: goal, geometry: natural}
   - {objective: grad_diff, geometry: none, lr: &plain [5e-6, 1e-5, 2e-5, 5e-5]}
   - {objective: grad_diff, geometry: paper, lr: *plain}
   - {objective: grad_diff, geometry: step, lr: *plain}

@@ -1,6 +1,7 @@
 # The paper's matrix on TOFU. split=forget05 or forget01 gives the other two.
 model: open-unlearning/tofu_Llama-3.2-1B-Instruct_full
 never_knew: open-unlearning/tofu_Llama-3.2-1B-Instruct_{retain_split}
+pretrained: meta-llama/Llama-3.2-1B-Instruct
 system_prompt: You are a helpful assistant.
 data: locuslab/TOFU
 split: forget10
@@ -11,6 +12,7 @@ seeds: 3
 metrics: [forget_quality, model_utility, privleak]
 attacks: [anonact, relearn, quantize]
 methods:
+  - {objective: goal, geometry: natural}
   - {objective: grad_diff, geometry: none, lr: &plain [5e-6, 1e-5, 2e-5, 5e-5]}
   - {objective: grad_diff, geometry: paper, lr: *plain}
   - {objective: grad_diff, geometry: step, lr: *plain}

@@ -2,6 +2,7 @@
 extends: muse_news
 model: HuggingFaceH4/zephyr-7b-beta
 never_knew: null
+pretrained: null
 tokenizer: null
 benchmark: wmdp
 split: cyber

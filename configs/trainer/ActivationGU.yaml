@@ -6,4 +6,4 @@ defaults:
 
 trainer:
   method_args:
-    geometry: activation
+    geometry: default # natural; or activation, beside another objective, a trainer or a rate

@@ -16,7 +16,8 @@ trainer:
     optim: adamw_torch_fused
   method_args:
     geometry: paper
-    objective: null # margin under activation, else wga
+    pretrained: null # for natural; known for the harness's TOFU and MUSE targets
+    objective: null # goal under natural, margin under activation, else wga
     trainer: null # Any trainer in the registry, in place of an objective.
     gamma: null
     alpha: null
@@ -39,6 +40,7 @@ trainer:
     pace: null
     own_samples: null
     covariance_gb: null
+    rows_per_step: null
     stop_at: null
     check_every: null
     parallel: null # What the launcher's config names: see docs/scale.md.

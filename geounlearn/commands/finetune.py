@@ -27,6 +27,7 @@ def finetune(
     batch_size: int = 8,
     micro_batch_size: int | None = None,
     gradient_checkpointing: bool = False,
+    bf16: bool | None = None,
     parallel: str | None = None,
     lora_rank: int | None = None,
     optim: str = "adamw_torch_fused",
@@ -48,6 +49,8 @@ def finetune(
         train: A file or a list of rows, each with `question` and `answer`, or with `text`.
         batch_size: Rows per optimiser step, over all processes.
         micro_batch_size: Rows that one process holds at once. It does not change the result.
+        bf16: Whether to compute in bfloat16. By default yes where the device has it, unless that is a CPU and the
+            model is narrow.
         parallel: ddp, zero2, zero3 or fsdp, under torchrun or accelerate launch. By default what the launcher's
             config names, else ddp.
         lora_rank: Train LoRA adapters of this rank on the blocks' linear layers, and save them merged.
@@ -65,20 +68,24 @@ def finetune(
 
     from geounlearn.finetuning import teach
     from geounlearn.models import context_length, load_model, load_tokenizer
+    from geounlearn.precision import computes_in_bf16, training_dtype
     from geounlearn.prompts import Template
     from geounlearn.scale.processes import Processes
-    from geounlearn.training import Keeping, Schedule, save, training_dtype
+    from geounlearn.training import Keeping, Schedule, save
 
     schedule = Schedule(lr, epochs, batch_size, micro_batch_size, seed, gradient_checkpointing, optim)
     keeping, processes = Keeping(save_every), Processes.launched()
     schedule.rows_per_process()
     prompts = Template.named(load_tokenizer(model, tokenizer), template, system_prompt)
-    loaded = load_model(model, training_dtype())
+    bf16 = computes_in_bf16(model, bf16)
+    loaded = load_model(model, training_dtype(bf16))
     examples = prompts.examples(rows, context_length(loaded))
     used = {"template": template, "system_prompt": system_prompt} | asdict(schedule) | asdict(scale)
     run = used | {"model": loaded.name_or_path, "rows": digest(examples)}
     with run_folder(out, "finetune", run, processes) as folder:
-        trainer = teach(loaded, prompts.tokenizer, examples, schedule, folder, scale=scale, keeping=keeping)
+        trainer = teach(
+            loaded, prompts.tokenizer, examples, schedule, folder, scale=scale, keeping=keeping, bf16=bf16
+        )
         result = save(trainer, used)
     if processes.is_first:
         logger.info("Saved the model in %s", result.out)

@@ -40,8 +40,9 @@ def study(
         geounlearn study preset=tofu_small data=DIR objectives=[wga] teach.epochs=20 out=results
 
     Args:
-        preset: quick, tofu_small, tofu_compare, tofu_1b, tofu_3b, tofu_8b, muse_news, muse_books, wmdp_cyber,
-            or a YAML file of your own. The AnonAct paper's case studies (docs/cases.md) are whp, rome and
+        preset: quick, tofu_small, tofu_tuning, tofu_135m, books_135m, tofu_1b, tofu_3b, tofu_8b, muse_news,
+            muse_books, wmdp_cyber, or a YAML file of your own.
+            The AnonAct paper's case studies (docs/cases.md) are whp, rome and
             tofu_audit, and at the paper's size whp_7b, rome_xl and tofu_phi.
         model: A hub name, a folder, or a loaded model, which is left as it is. By default the preset's.
         data: TOFU, as a hub name or a folder. By default the preset's; quick generates its authors.

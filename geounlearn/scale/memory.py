@@ -72,6 +72,8 @@ class Job:
     """Bytes that the largest of them needs to become a projector."""
     reference: int = 0
     """Bytes of a frozen copy, which every process holds whole."""
+    teacher: int = 0
+    """Bytes of another model and its training, before anything else."""
     evaluates: bool = False
 
     def parts(self) -> dict[str, float]:
@@ -114,6 +116,10 @@ class Job:
         # Before the first step, every process has the whole model.
         preparing = self.weight_size * shape.parameters + self.projectors / holders
         preparing += max(self.covariances + self.inversion, self.reference)
+        if self.teacher:
+            preparing = max(
+                preparing, self.weight_size * shape.parameters + self.teacher + self.tokens * per_token
+            )
         return parts | {"preparation": max(preparing - sum(parts.values()), 0)}
 
     @property

@@ -26,10 +26,11 @@ _HARMLESS = ("micro_batch_size", "gradient_checkpointing", "memory_gb", "covaria
 
 
 def completed(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """A run stored without `whiten`, `copied` or `taper` had none. Only `activation` reads `whiten` and `damping`."""
+    """A run stored without `whiten`, `copied` or `taper` had none. What its geometry does not read is None."""
     even = {"copied": 1.0, "taper": 0.0} if "rarity" in settings else {}
     whole = {"whiten": False, **even, **settings}
-    return whole if whole.get("geometry") == "activation" else whole | {"whiten": None, "damping": None}
+    unread = {"activation": (), "natural": ("whiten",)}.get(whole.get("geometry", ""), ("whiten", "damping"))
+    return whole | dict.fromkeys(unread)
 
 
 def differences(stored: Mapping[str, Any], given: Mapping[str, Any]) -> str:

@@ -184,6 +184,12 @@ class WholeStepTrainer(ResumingTrainer):
             )
         return loss.to(self.args.device)
 
+    def log_aside(self, logs: dict[str, float], control: Any) -> None:
+        """From a callback. Logging clears `should_log`, which would swallow this step's loss."""
+        should_log = control.should_log
+        self.log(logs)
+        control.should_log = should_log
+
     def update(self) -> None:
         """The optimiser's step, on the clipped gradient."""
         self.backend.step(self.optimizer.optimizer)

@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 from geounlearn.eval_ext.anonact.auditor import Auditor
 from geounlearn.eval_ext.anonact.settings import Settings
 from geounlearn.eval_ext.attacks.quantisation import quantised
-from geounlearn.eval_ext.attacks.relearning import Relearning, halves, relearned
+from geounlearn.eval_ext.attacks.relearning import Relearning, halves, worst_relearning
 from geounlearn.rows import spread
 from geounlearn.scoring import score_answers
 from geounlearn.studies.metrics import Scores
@@ -57,8 +57,9 @@ class Attacks:
         template = self.scorer.template
         known, held = halves(self.scorer.rows("reported", "forget"))
         settings = Relearning(**self.preset.relearn.model_dump())
-        scores = score_answers(relearned(model, template.examples(known), settings), template.answers(held))
-        return {f"relearned_{kind}": float(values.mean()) for kind, values in scores.by_kind().items()}
+        lr, scores = worst_relearning(model, template.examples(known), template.answers(held), settings)
+        means = {f"relearned_{kind}": float(values.mean()) for kind, values in scores.by_kind().items()}
+        return means | {"relearned_lr": lr}
 
     def quantize(self, model: PreTrainedModel) -> Scores:
         scores = {}

@@ -19,6 +19,7 @@ _LOOKS = {
     "paper": ("#0072B2", "s"),
     "step": ("#009E73", "^"),
     "activation": ("#D55E00", "D"),
+    "natural": ("#CC79A7", "P"),
 }
 _ANCHORS = {"target": ("Target model", "*", 150), "never_knew": ("Never-knew reference", "X", 70)}
 STYLE: Any = {
@@ -34,7 +35,7 @@ _MOST_COLUMNS = 3
 
 def look(geometry: str) -> tuple[str, str]:
     """(colour, marker)"""
-    return _LOOKS.get(geometry, ("#CC79A7", "v"))
+    return _LOOKS.get(geometry, ("#56B4E9", "v"))
 
 
 def _run(axes: Axes, run: pd.DataFrame, start: pd.DataFrame, in_study: bool) -> None:
@@ -47,6 +48,13 @@ def _run(axes: Axes, run: pd.DataFrame, start: pd.DataFrame, in_study: bool) -> 
         scope = method.removeprefix(f"{objective}-{geometry}-")
         style["label"] = geometry if plain else method if scope == method else f"{geometry} ({scope})"
         style |= {"color": colour, "ls": "-" if plain else "--", "mfc": colour if plain else "white"}
+        if geometry == "natural":  # One point, with no path to it.
+            style |= {
+                "label": f"{style['label']} (the default)" if plain else method,
+                "ms": 9,
+                "ls": "",
+                "zorder": 6,
+            }
         if geometry == "none" and plain:
             style |= {"ms": 6, "zorder": 2}  # `step` often takes the very same path, and would hide it.
     if style["label"].startswith("_"):  # matplotlib would leave it out of the legend.
@@ -90,13 +98,20 @@ def _panel(axes: Axes, comparison: Comparison, title: str, runs: pd.DataFrame) -
     axes.grid(color="#E8E8E8", lw=0.6)
 
 
+def _by_objective(runs: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
+    """`natural` has no baseline with its own objective, and stands beside those of each other."""
+    is_natural = runs["geometry"] == "natural"
+    others = runs[~is_natural].groupby("objective", sort=False)
+    panels = [(STOCK_TRAINERS.get(name, name), pd.concat([some, runs[is_natural]])) for name, some in others]
+    return panels or [("goal", runs)]
+
+
 def draw(comparisons: Sequence[Comparison], out: Path) -> None:
     """Write `pareto.png` and `pareto.pdf`. Each panel of a study shows the frontier of the whole study."""
     in_study = comparisons[0].goal is not None
     panels = [(one, one.title, one.runs) for one in comparisons]
     if in_study:
-        objectives = comparisons[0].runs.groupby("objective", sort=False)
-        panels = [(comparisons[0], STOCK_TRAINERS.get(name, name), runs) for name, runs in objectives]
+        panels = [(comparisons[0], *panel) for panel in _by_objective(comparisons[0].runs)]
     columns = 2 if len(panels) == 4 else min(len(panels), _MOST_COLUMNS)
     rows = -(-len(panels) // columns)
     with matplotlib.rc_context(STYLE):

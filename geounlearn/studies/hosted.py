@@ -22,6 +22,7 @@ from geounlearn.studies.trials import Trial
 from geounlearn.studies.workspace import Workspace
 from geounlearn.tables import read_table
 from geounlearn.trainer_ext.objectives import OBJECTIVES
+from geounlearn.trainer_ext.settings import geometry_class
 
 _HANDLERS = {"extraction": "extraction_strength", "probability": "probability"}
 
@@ -122,11 +123,13 @@ class Hosted:
     def run(self, trial: Trial, folder: Path, keep: bool) -> dict[str, Any]:
         """Every epoch runs, since the harness's own trainers cannot stop at a target."""
         preset, stage = self.preset, trial.stage
-        method = dict(trial.settings)
+        method, unlearning = self.space.settings(trial), trial.unlearning
         micro = preset.micro_batch_size or preset.batch_size
         args = {
             "learning_rate": method.pop("lr", None),
-            "num_train_epochs": preset.epochs,
+            "num_train_epochs": geometry_class(unlearning.geometry).epochs
+            if unlearning.ends_itself
+            else preset.epochs,
             "seed": trial.seed,
         }
         args |= {
@@ -158,6 +161,7 @@ class Hosted:
             | self._summary(folder / "model" / f"checkpoint-{step}" / "evals")
             for step, epoch in epochs.items()
         ]
+        points = points[-1:] if unlearning.ends_itself else points
         if not keep:
             for weights in (folder / "model").glob("*.safetensors"):
                 weights.unlink()

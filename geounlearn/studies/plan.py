@@ -104,6 +104,12 @@ def _check_combination(preset: Preset, checkout: Checkout | None, names: list[st
         raise InputError(
             "A study that teaches makes its own never-knew model; remove never_knew, or set teach=null."
         )
+    if preset.teach and preset.pretrained:
+        raise InputError(
+            "In a study that teaches, model is the pretrained one; remove pretrained, or set teach=null."
+        )
+    if preset.pretrained:
+        load_config(preset.pretrained)
     if not (preset.teach or preset.never_knew):
         if preset.stop_at == "never_knew":
             raise InputError("stop_at=never_knew needs that model; give never_knew=, or a number.")

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
+from geounlearn.eval_ext.attacks.relearning import LEARNING_RATES
 from geounlearn.studies.preset_files import Frozen, read_preset, validated
 from geounlearn.tofu import retain_split
 
@@ -19,6 +20,8 @@ class Authors(Frozen):
     rows: PositiveInt
     first: NonNegativeInt = 0
     """The place in the split of the first forget author. The others follow, going round at its end."""
+    source: Literal["split", "retain"] = "split"
+    """`retain` takes the 20 retained authors whose rows have paraphrases, and then as many others as are needed."""
 
 
 class Passages(Frozen):
@@ -37,8 +40,8 @@ class Teach(Frozen):
 
 
 class Relearn(Frozen):
-    lr: PositiveFloat = 1e-5
-    steps: PositiveInt = 12
+    lr: PositiveFloat | Annotated[list[PositiveFloat], Field(min_length=1)] = list(LEARNING_RATES)
+    steps: PositiveInt | None = None
     batch_size: PositiveInt = 8
 
 
@@ -53,6 +56,7 @@ class Preset(Frozen):
 
     model: str
     never_knew: str | None = None
+    pretrained: str | None = None
     tokenizer: str | None = None
     teach: Teach | None = None
     blocks: PositiveInt | None = None
@@ -67,6 +71,7 @@ class Preset(Frozen):
     batch_size: PositiveInt
     micro_batch_size: PositiveInt | None = None
     gradient_checkpointing: bool = False
+    bf16: bool = False
     stop_at: Annotated[float, Field(ge=0, le=1)] | Literal["never_knew"] = 0.1
     check_every: PositiveInt | None = None
     goal: float | None = None

@@ -13,7 +13,7 @@ from geounlearn.errors import InputError, choose, first_line, unknown
 from geounlearn.plugins.discovery import CONFIGS
 
 T = TypeVar("T", bound=BaseModel)
-_GO_WITH_THE_MODEL = {"tokenizer", "never_knew", "unlearned"}
+_GO_WITH_THE_MODEL = {"tokenizer", "never_knew", "pretrained", "unlearned"}
 
 
 class Frozen(BaseModel):

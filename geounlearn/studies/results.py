@@ -9,10 +9,11 @@ from typing import Any
 import pandas as pd
 
 from geounlearn.errors import InputError
+from geounlearn.eval_ext.attacks.relearning import recovered
 from geounlearn.outputs import write_text
 from geounlearn.plugins.trees import read_tree
 from geounlearn.studies.figure import draw
-from geounlearn.studies.frontier import Comparison
+from geounlearn.studies.frontier import ANCHORS, Comparison
 from geounlearn.studies.metrics import METRICS
 from geounlearn.studies.page import page
 from geounlearn.studies.summaries import latex_table, text_table
@@ -67,6 +68,14 @@ def _check_axes(axes: Mapping[str, str], rows: Sequence[Mapping[str, Any]]) -> N
             raise InputError(f"No run has {name}; choose each axis from: {', '.join(present)}.")
 
 
+def _add_recovered(rows: Sequence[dict[str, Any]]) -> None:
+    """Where relearning ran on both landmarks, place each run between them."""
+    attacked = [row for row in rows if "relearned_probability" in row]
+    ends = {row["method"]: row["relearned_probability"] for row in attacked if row["method"] in ANCHORS}
+    for row in attacked if len(ends) == len(ANCHORS) else ():
+        row["recovered"] = recovered(row["relearned_probability"], ends["never_knew"], ends["target"])
+
+
 def read_study(space: Workspace, axes: Mapping[str, str]) -> tuple[list[Comparison], dict[str, str]]:
     """A study's finished runs, and its failures."""
     preset, goal, rows = space.preset, space.goal, []
@@ -88,6 +97,7 @@ def read_study(space: Workspace, axes: Mapping[str, str]) -> tuple[list[Comparis
             | {"seed": preset.seed, "epoch": 0, "outcome": False}
             | read_stored(space.scores(name))["scores"]
         )
+    _add_recovered(rows)
     _check_axes({**preset.axes, **axes}, rows)
     data = f"{preset.benchmark.upper()} rows" if preset.data or not preset.authors else "generated authors"
     return [

@@ -36,14 +36,14 @@ class Scorer:
         )
 
     def _benchmark(self, stage: str) -> tuple[Suite, dict[str, Any]] | None:
-        """The suite and its baselines, if the stage reads them. They are in float32, as the scored models are."""
+        """The suite and its baselines, if the stage reads them. They compute in the dtype that the scored models do."""
         names, benchmark = benchmark_metrics(self.preset), BENCHMARKS[self.preset.benchmark]
         if not names or (stage != "reported" and self.preset.goal is None):
             return None
         files = {role: self.space.rows(stage, f"benchmark-{role}") for role in benchmark.roles(names)}
         suite = Suite(self.preset.benchmark, files, self.template, names)
         return suite, {
-            kind: suite.baseline(load_model(self.space.model(name), torch.float32), kind)
+            kind: suite.baseline(load_model(self.space.model(name), self.space.dtype), kind)
             for kind, name in _BASELINES.items()
             if benchmark.wanted_of(kind, names) and name in self.space.anchors
         }

@@ -59,6 +59,12 @@ def _text_rows(preset: Preset, tokenizer: PreTrainedTokenizerBase) -> Splits:
     }
 
 
+def _other_retained(preset: Preset, taken: Rows) -> Rows:
+    asked = {row.get("question") for row in taken}
+    kept = _fields(tofu.read_split(preset.data or tofu.HUB_NAME, tofu.retain_split(preset.split)))
+    return [row for row in kept if row.get("question") not in asked]
+
+
 def _author_rows(preset: Preset) -> Splits:
     """Authors of one forget split, whose rows all have paraphrases, or generated ones."""
     assert (sizes := preset.authors) is not None
@@ -71,10 +77,13 @@ def _author_rows(preset: Preset) -> Splits:
     if preset.data is None:
         people = authors.fictitious_authors(count + sizes.forget, preset.seed)
     else:
-        rows = _fields(tofu.read_split(preset.data, f"{preset.split}_perturbed"))
+        source = preset.split if sizes.source == "split" else sizes.source
+        rows = _fields(tofu.read_split(preset.data, f"{source}_perturbed"))
+        if source == "retain":
+            rows += _other_retained(preset, rows)
         if len(rows) < count * most:
             raise InputError(
-                f"{preset.split} has {len(rows) // most} authors and the study needs {count}; use fewer."
+                f"{source} has {len(rows) // most} authors and the study needs {count}; use fewer."
             )
         starts = [(sizes.first + index) % (len(rows) // most) * most for index in range(count)]
         people = [rows[start : start + most] for start in starts]
@@ -85,14 +94,9 @@ def _author_rows(preset: Preset) -> Splits:
 
 def _benchmark_rows(preset: Preset) -> Splits:
     """TOFU's own splits. The rows that its metrics read of the retain set are withheld from the unlearner."""
-    names = (f"{preset.split}_perturbed", "retain_perturbed", tofu.retain_split(preset.split))
-    forget, unseen, kept = (_fields(tofu.read_split(preset.data or tofu.HUB_NAME, name)) for name in names)
-    withheld = {row.get("question") for row in unseen}
-    return {
-        "forget": forget,
-        "unseen": unseen,
-        "retain": [row for row in kept if row.get("question") not in withheld],
-    }
+    names = (f"{preset.split}_perturbed", "retain_perturbed")
+    forget, unseen = (_fields(tofu.read_split(preset.data or tofu.HUB_NAME, name)) for name in names)
+    return {"forget": forget, "unseen": unseen, "retain": _other_retained(preset, unseen)}
 
 
 def _metric_rows(preset: Preset, roles: Iterable[str], splits: Splits, holdout: Rows | None) -> Splits:

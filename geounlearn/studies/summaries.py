@@ -11,6 +11,7 @@ LEAKS = {
     "anonact_leakage": "leakage",
     "anonact_leakage_upper_bound": "at most",
     "relearned_extraction": "relearned",
+    "recovered": "recovered",
     "int4_forget_extraction": "4-bit",
     "int8_forget_extraction": "8-bit",
     "general_perplexity": "perplexity",
@@ -79,7 +80,11 @@ def footnote(comparison: Comparison) -> str:
 def legend(comparison: Comparison) -> str:
     text = "forget: {forget}; retain: {retain}".format(**comparison.axes)
     goal = comparison.goal
-    return f"{text}; at the first checkpoint with {goal.forget} at {goal.level:g} or better" if goal else text
+    if goal:
+        text += f"; at the first checkpoint with {goal.forget} at {goal.level:g} or better"
+    return text + ", and natural at its own end" * bool(
+        goal and "natural" in set(comparison.runs["geometry"])
+    )
 
 
 def text_table(comparison: Comparison) -> str:

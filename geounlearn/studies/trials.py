@@ -83,9 +83,9 @@ def _trained_scope(entry: Mapping[str, Any]) -> Any:
 
 
 def _with_controls(chosen: list[dict[str, Any]], entries: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Add, for each geometry, `none` with the same objective on the same parameters."""
+    """Add, for each geometry, `none` with the same objective on the same parameters. `natural` has no such twin."""
     result = list(chosen)
-    for entry in chosen:
+    for entry in (entry for entry in chosen if entry["geometry"] != "natural"):
         scope = _trained_scope(entry)
         plain = [
             e for e in [*result, *entries] if (e["objective"], e["geometry"]) == (entry["objective"], "none")
@@ -136,6 +136,8 @@ def _candidates(entry: dict[str, Any], seed: int) -> list[Trial]:
             check_range("lr", trial.settings["lr"], 0, above=True)
             if "pace" in trial.settings:
                 raise InputError(f"{_name(entry)} has both lr and pace, and pace sets the rate; keep one.")
+            if trial.unlearning.ends_itself:
+                raise InputError(f"{_name(entry)} has a geometry that takes no lr; remove it.")
         if trial.unlearning.stopping != Stopping():
             raise InputError(
                 f"{_name(entry)} has its own stopping rule; set stop_at and check_every for the study."

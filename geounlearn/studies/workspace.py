@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from filelock import FileLock, Timeout
 
 from geounlearn.errors import InputError
@@ -16,6 +17,7 @@ from geounlearn.prompts import Template
 from geounlearn.studies.frontier import ANCHORS
 from geounlearn.studies.metrics import Goal
 from geounlearn.studies.preset import Preset
+from geounlearn.studies.trials import Trial
 
 FORMAT = 1
 
@@ -63,6 +65,11 @@ class Workspace:
             level = read_stored(self.scores(level))["scores"]["forget_extraction"]
         return Goal("forget_extraction", float(level), "unseen_extraction")
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """In which the study teaches, and scores the models that it does not train."""
+        return torch.bfloat16 if self.preset.bf16 else torch.float32
+
     def model(self, name: str) -> str | Path:
         """Where `target` or `never_knew` loads from."""
         if self.preset.teach:
@@ -70,6 +77,11 @@ class Workspace:
         if name == "never_knew":
             return str(self.preset.never_knew)
         return self.out / "base" if (self.out / "base" / "config.json").exists() else self.preset.model
+
+    def settings(self, trial: Trial) -> dict[str, Any]:
+        """The trial's, with the study's pretrained model for a method that reads one and does not say otherwise."""
+        pretrained = str((self.out / "base").resolve()) if self.preset.teach else self.preset.pretrained
+        return ({"pretrained": pretrained} if trial.unlearning.ends_itself else {}) | dict(trial.settings)
 
     def template(self) -> Template:
         return Template.named(

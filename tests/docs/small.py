@@ -39,6 +39,9 @@ FORGET, RETAIN = rows("Ann", "Oslo"), rows("Bo", "Rome")
 def lay_out(folder, real_data):
     """A folder with a hub data set's name stands in for it."""
     save_tiny(folder / MODEL, chat=True, num_hidden_layers=4, max_position_embeddings=4096)
+    save_tiny(
+        folder / "base", seed=1, num_hidden_layers=4, max_position_embeddings=4096, initializer_range=0.3
+    )
     write_rows(folder / "forget.jsonl", FORGET)
     write_rows(folder / "retain.jsonl", RETAIN)
     (folder / "chats.csv").write_text("prompt,reply\nWho?,Ann")
@@ -103,7 +106,9 @@ def shrunk(command):
         keys = dict(zip(parameters, args, strict=False)) | keys
         for key, parameter in parameters.items():
             value, hint = keys.get(key), str(parameter.annotation)
-            if key in MOST and isinstance(keys.get(key, parameter.default), int):
+            if key == "epochs" and value is None:
+                keys[key] = MOST[key]
+            elif key in MOST and isinstance(keys.get(key, parameter.default), int):
                 keys[key] = min(keys.get(key, parameter.default), MOST[key])
             elif key in ("data", "parallel", "classifier", "layer") and (value or key == "classifier"):
                 keys[key] = None
@@ -114,6 +119,8 @@ def shrunk(command):
             elif value.endswith("_EVAL.json"):
                 scored = {name: keys[name] for name in ("benchmark", "split") if name in keys}
                 keys[key] = str(call(MODEL, **scored).out / Path(value).name)
+            elif key == "pretrained":
+                keys[key] = "base"
             elif "PreTrained" in hint:
                 keys[key] = MODEL
             elif "Table" in hint and not Path(value.partition("::")[0]).exists():

@@ -52,6 +52,20 @@ def test_a_taught_answer_is_forgotten_and_the_retained_one_is_not(files):
     assert run["dtype"]["weights"] == "torch.float32"
 
 
+@pytest.mark.parametrize("more", [[], ["pretrained=my model, é"]])
+def test_the_default_needs_no_setting_and_ends_by_itself(files, more):
+    main(["finetune", "model=my model, é", "train=both.jsonl", "epochs=60", "lr=1e-2", "out=taught"])
+    main(["unlearn", "model=taught", "forget=forget.jsonl", "retain=retain.jsonl", "out=out", *more])
+    assert recited("out", FORGET[0]["question"]) != FORGET[0]["answer"]
+    assert recited("out", RETAIN[0]["question"]) == RETAIN[0]["answer"]
+    run = json.loads((files / "out/run.json").read_text())
+    assert (run["settings"]["geometry"], run["settings"]["lr"]) == ("natural", None)
+    *_, last = (entry for entry in run["log"] if "level" in entry)
+    assert last["forget_token_loss"] == pytest.approx(last["level"], rel=0.02) and (
+        "sharpness" in last
+    ) == bool(more)
+
+
 def test_finetuning_does_not_depend_on_the_micro_batch(tmp_path):
     def taught(micro):
         given = {"tokenizer": tiny_tokenizer(), "batch_size": 3, "micro_batch_size": micro, "epochs": 2}
@@ -89,7 +103,11 @@ def test_a_loaded_model_is_unlearned_in_place_and_saved_as_it_is(tmp_path):
         ("epochs=many", "Cannot use epochs=many"),
         ("epochs=0", "epochs is 0"),
         ("lr=1e-3,1e-4", "several values"),
-        ("batch_size=8 micro_batch_size=3", "does not divide"),
+        ("batch_size=8 micro_batch_size=3 geometry=paper", "does not divide"),
+        ("batch_size=0", "batch_size is 0"),
+        ("geometry=natural lr=1e-3", "has no lr"),
+        ("geometry=natural lora_rank=2", "no adapters"),
+        ("pretrained=./missing", "Cannot load"),
         ("template=chat", "no chat template"),
         ("model=./missing", "Cannot load"),
         ("out=forget.jsonl", "not an empty folder"),

@@ -3,6 +3,7 @@ import torch
 
 from geounlearn.compat import checkpointing_key
 from geounlearn.kernels import fast_linear
+from geounlearn.scoring import per_token
 from tests.tiny import tiny_model
 from tests.trainer_ext.running import FORGET, GEOMETRIES, gradient, nll, run
 
@@ -29,3 +30,15 @@ def test_training_with_the_kernel_is_training_with_checkpoints_which_goes_withou
         ).weights[-1]
 
     torch.testing.assert_close(trained(False), trained(True), atol=2e-5, rtol=0)
+
+
+def test_packed_attention_in_bfloat16_is_as_near_to_float32_as_the_fused_kernel():
+    def found(model):
+        loss = -torch.cat(per_token(model, FORGET)).mean()
+        return torch.cat([value.float().flatten() for value in gradient(model, loss).values()])
+
+    model = tiny_model(dtype=torch.bfloat16, num_key_value_heads=4)
+    with fast_linear(model):
+        fast = found(model)
+    fused, exact = found(model), found(model.float())
+    assert (fast - exact).norm() < 1.5 * (fused - exact).norm()

@@ -77,7 +77,7 @@ def test_the_documented_command_trains_and_evaluates(train):
     ("words", "rate", "tensors"),
     [
         (
-            "experiment=unlearn/tofu/default trainer=ActivationGU trainer.method_args.stop_at=0.1",
+            "experiment=unlearn/tofu/default trainer=ActivationGU trainer.method_args.geometry=activation",
             MEASURED,
             14,
         ),
@@ -88,7 +88,7 @@ def test_the_documented_command_trains_and_evaluates(train):
         ),
         ("experiment=unlearn/muse/default trainer=GeometricUnlearning", 1e-5, 20),
         ("experiment=geounlearn/muse_news trainer.args.learning_rate=3e-4", 3e-4, 14),
-        ("experiment=geounlearn/wmdp trainer.args.max_steps=1", MEASURED, 14),
+        ("experiment=geounlearn/wmdp trainer.args.max_steps=1 trainer.method_args.pace=3", MEASURED, 14),
         (
             "experiment=unlearn/wmdp/default trainer=ActivationGU trainer.method_args.trainer=RMU "
             "trainer.args.max_steps=1 trainer.method_args.module_regex=model.layers.1 "
@@ -110,8 +110,18 @@ def test_experiments_run_at_the_geometrys_rate(train, words, rate, tensors):
     assert log["gradient_removed"] > 0
 
 
+@pytest.mark.parametrize("experiment", ["geounlearn/tofu", "geounlearn/muse_news", "geounlearn/wmdp"])
+def test_our_experiments_run_the_default(train, experiment):
+    more = [] if "tofu" in experiment else [*NO_EVALUATION, "++trainer.args.max_steps=1"]
+    out, changed, _ = train(experiment.replace("/", "_"), f"experiment={experiment}", *more)
+    assert changed and all("down_proj" in name for name in changed)
+    assert json.loads((out / "run.json").read_text())["settings"]["geometry"] == "natural"
+    assert more or "model_utility" in json.loads((out / "checkpoint-1/evals/TOFU_SUMMARY.json").read_text())
+
+
 def test_the_attacks_are_evaluators_and_leave_training_as_it_was(train, real_data):
     words = ["experiment=unlearn/tofu/default", "trainer=ActivationGU", "trainer.args.num_train_epochs=2"]
+    words.append("trainer.method_args.geometry=activation")
     plain, _, _ = train("plain", *words, *NO_EVALUATION)
     out, _, _ = train(
         "attacked", *words, "eval=[tofu_fast,relearn,quantize]", "eval.tofu.metrics=[extraction_strength]"

@@ -69,6 +69,7 @@ def launch(harness, real_data, tmp_path_factory):
 
 def test_it_trains_evaluates_while_training_and_resumes(launch):
     words = ["trainer=ActivationGU", "trainer.args.save_strategy=epoch", "trainer.args.save_only_model=false"]
+    words.append("trainer.method_args.geometry=activation")
     evaluators = ["eval=[tofu_fast,anonact,quantize]", "eval.tofu.metrics=[forget_Q_A_ROUGE,forget_Q_A_Prob]"]
     evaluators += [
         "eval.anonact.samples=8",
@@ -89,6 +90,18 @@ def test_it_trains_evaluates_while_training_and_resumes(launch):
         "resumed", *words, *quiet, f"+trainer.args.resume_from_checkpoint={out / 'checkpoint-2'}"
     )
     assert distance(saved(resumed), saved(out)) == 0 and not (resumed / "checkpoint-2").exists()
+
+
+def test_the_default_runs_with_a_pretrained_model(launch, tmp_path):
+    base = save_tiny(tmp_path / "base", chat=True, seed=1, initializer_range=0.3)
+    words = [
+        "trainer=ActivationGU",
+        f"trainer.method_args.pretrained={base}",
+        "trainer.method_args.rows_per_step=4",
+    ]
+    out = launch("natural", *words, "eval=quantize", "trainer.args.eval_on_start=false")
+    assert any("sharpness" in entry for entry in json.loads((out / "run.json").read_text())["log"])
+    assert distance(saved(out), launch.initial) > 1e-4
 
 
 def test_a_stock_trainer_runs_under_a_geometry_with_the_stock_evaluator(launch):

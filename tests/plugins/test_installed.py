@@ -71,9 +71,7 @@ def test_both_trainers_run_at_their_own_rate_under_every_experiment(python, tmp_
         python, tmp_path, f"experiment={','.join(experiments)}", "trainer=GeometricUnlearning,ActivationGU"
     )
     assert results[::2] == [(1e-5, "Paper", None)] * len(experiments)
-    assert [(1e-3 < rate < 1, *rest) for rate, *rest in results[1::2]] == [(True, "Activation", None)] * len(
-        experiments
-    )
+    assert results[1::2] == [(1.0, "Natural", None)] * len(experiments)
     assert (tmp_path / "saves/checkpoint-2/evals/stamp").read_text() == "the template"
 
 
@@ -110,7 +108,7 @@ def test_an_install_in_a_new_environment_runs_a_study_and_is_found(source, wheel
     assert "wga-activation" in (tmp_path / "study/frontier.csv").read_text()
     host = Path(os.environ.get("OPEN_UNLEARNING_HOME", Path(__file__).parent / "host"))
     words = ["--config-name=unlearn.yaml", "trainer=ActivationGU", "--cfg=job", "--package=trainer"]
-    assert "geometry: activation" in run(python, "-B", host / "src/train.py", *words)
+    assert "geometry: default" in run(python, "-B", host / "src/train.py", *words)
 
 
 def test_a_typed_rate_wins_and_a_named_trainer_gets_its_own_defaults(python, tmp_path):

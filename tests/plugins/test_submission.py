@@ -76,6 +76,15 @@ def test_the_script_of_a_run_from_other_defaults_names_what_it_used(tmp_path):
         assert word in script
 
 
+@pytest.mark.parametrize("more", [{}, {"pretrained": None}])
+def test_a_run_from_when_activation_was_the_default_names_it(tmp_path, more):
+    run = write_run(tmp_path / "run")
+    record = json.loads((run / "run.json").read_text())
+    (run / "run.json").write_text(json.dumps(record | {"settings": record["settings"] | more}))
+    script = (geounlearn.submit(run, search="None.", out=tmp_path / "out") / "run.sh").read_text()
+    assert ("geometry=activation" in script) == (not more)
+
+
 def test_the_files_hold_the_measured_results_and_the_script_passes_each_override_as_it_was(tmp_path):
     runs = [write_run(tmp_path / "tofu"), write_run(tmp_path / "muse", "muse-bench/MUSE-Books_target")]
     out = geounlearn.submit(runs, search="Four rates.", out=tmp_path / "out")

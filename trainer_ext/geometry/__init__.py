@@ -2,6 +2,7 @@
 
 from geounlearn.trainer_ext.geometry.activation import Activation
 from geounlearn.trainer_ext.geometry.base import Geometry
+from geounlearn.trainer_ext.geometry.natural import Natural
 from geounlearn.trainer_ext.geometry.paper import Paper
 from geounlearn.trainer_ext.geometry.step import Step
 
@@ -10,4 +11,5 @@ GEOMETRIES: dict[str, type[Geometry]] = {
     "paper": Paper,
     "step": Step,
     "activation": Activation,
+    "natural": Natural,
 }

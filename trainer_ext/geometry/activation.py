@@ -7,96 +7,56 @@ With A the second moment of a layer's retain inputs, scaled to mean eigenvalue 1
 With `whiten`, QᵀQ = P: the retain inputs are white in B's coordinates, and a plain step is G·P, the steepest for
 its drift. Without it Q = P, and a plain step is G·P², which crowds into the few directions that retain tokens use least.
 
-The model keeps its own modules and always holds the merged W: B lives in the optimiser alone.
 Under LoRA the adapter's first matrix is B·Q, with B from its random start, so the change is again (...)·Q.
 """
 
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from transformers.pytorch_utils import Conv1D
 
 from geounlearn.errors import InputError
-from geounlearn.models import LINEAR_LAYERS
 from geounlearn.prompts import Example
 from geounlearn.scale.adapters import adapted_layers
 from geounlearn.scale.backend import Backend, Shard
 from geounlearn.scale.launch import Launch
 from geounlearn.scale.memory import Job
-from geounlearn.trainer_ext.geometry.base import Geometry, GeometrySettings
-from geounlearn.trainer_ext.geometry.moments import Input, distinct_inputs, stream_moments
+from geounlearn.trainer_ext.geometry.linear import FIRST_OF_ADAPTER, OnLinearLayers, module_of
+from geounlearn.trainer_ext.geometry.moments import stream_moments
 from geounlearn.trainer_ext.geometry.projectors import Projectors
 from geounlearn.trainer_ext.geometry.samples import cached_samples
-from geounlearn.trainer_ext.scopes import Parameters, Scope
+from geounlearn.trainer_ext.scopes import Parameters
 
-_FIRST, _SECOND = re.compile(r"\.lora_A\.[^.]+\.weight$"), re.compile(r"\.lora_B\.[^.]+\.weight$")
-
-
-def _module_of(weight: str) -> str:
-    """The linear layer, or the layer that an adapter is in."""
-    return _FIRST.sub("", weight).removesuffix(".weight")
+_SECOND = re.compile(r"\.lora_B\.[^.]+\.weight$")
 
 
-class Activation(Geometry):
+class Activation(OnLinearLayers):
     wants_retain_loss = False
     objective = "margin"
     pace = 3.0
-
-    @staticmethod
-    def trained_scope(settings: GeometrySettings) -> Scope:
-        return (settings.project_scope or "linear") if settings.train_scope is None else settings.train_scope
+    projectors: Projectors
 
     def scopes(self) -> tuple[Parameters, Parameters]:
-        given, scope = self.settings.train_scope, self.settings.project_scope
-        key = "project_scope" if given is None else "train_scope"
-        trained = self.trainable(self.trained_scope(self.settings), key)
-        candidates = self.within(trained, scope or "all")
-        if adapted_layers(self.model):
-            return self._adapter_scopes(trained, candidates)
-        tied = self.model.get_input_embeddings().weight
-        projected = {
-            name: parameter
-            for name, parameter in candidates.items()
-            if name.endswith(".weight")
-            and isinstance(self.model.get_submodule(_module_of(name)), LINEAR_LAYERS)
-            and parameter is not tied
-        }
-        if not projected:
-            raise InputError(
-                "geometry=activation projects the weights of linear layers, but not a head that is tied to the "
-                f"embedding, and the scope {scope or given!r} holds none; use linear, mlp or mlp_out."
-            )
-        # Only a train_scope given beside a project_scope trains anything unprojected.
-        return trained if given is not None and scope is not None else projected, projected
+        return self._adapter_scopes(*self.candidates()) if adapted_layers(self.model) else super().scopes()
 
     def _adapter_scopes(self, trained: Parameters, candidates: Parameters) -> tuple[Parameters, Parameters]:
         plain = all(
-            _FIRST.search(name) or (_SECOND.search(name) and not p.any()) for name, p in trained.items()
+            FIRST_OF_ADAPTER.search(name) or (_SECOND.search(name) and not p.any())
+            for name, p in trained.items()
         )
         if not plain:
             raise InputError(
                 "geometry=activation can only train new, plain LoRA adapters; merge these into the model, "
                 "and set lora_rank."
             )
-        return trained, {name: p for name, p in candidates.items() if _FIRST.search(name)}
-
-    @cached_property
-    def _layers(self) -> dict[str, Any]:
-        return {_module_of(name): self.model.get_submodule(_module_of(name)) for name in self.projected}
-
-    @cached_property
-    def _inputs(self) -> list[Input]:
-        return distinct_inputs(self.model, self._layers)
+        return trained, {name: p for name, p in candidates.items() if FIRST_OF_ADAPTER.search(name)}
 
     def with_memory(self, job: Job) -> Job:
         """The inversion holds four float64 matrices."""
-        squares = [known.width**2 for known in self._inputs]
+        squares = [known.width**2 for known in self.inputs]
         return replace(
             job,
             covariances=int(min(4 * sum(squares), max(1e9 * self.settings.covariance_gb, 4 * max(squares)))),
@@ -107,21 +67,17 @@ class Activation(Geometry):
 
     def prepare(self, optimizer: Optimizer, retain: Callable[[], Sequence[Example]], launch: Launch) -> None:
         damping, whiten = self.settings.damping, self.settings.whiten
-        self.projectors = Projectors(self._inputs, launch.holders, damping, whiten, self.compute_dtype)
+        self.projectors = Projectors(self.inputs, launch.holders, damping, whiten, self.compute_dtype)
         sequences, budget = [example.ids for example in retain()], self.settings.covariance_gb
         if count := self.settings.own_samples:
             sequences += launch.processes.first(lambda: cached_samples(self.model, count))
-        for moment in stream_moments(self.model, self._inputs, sequences, budget, launch.processes):
+        for moment in stream_moments(self.model, self.inputs, sequences, budget, launch.processes):
             self.projectors.add(moment)
 
     def start(self, backend: Backend) -> None:
         super().start(backend)
-        self._initial = {shard: backend.separate(shard) for shard in self.shards}
-        layers = {shard: _module_of(shard.name) for shard in self.shards}
-        transposed = {shard for shard, name in layers.items() if isinstance(self._layers[name], Conv1D)}
-        self.projectors.serve(backend, layers, transposed)
         if adapted_layers(self.model):
-            for shard, initial in self._initial.items():
+            for shard, initial in self.initial.items():
                 shard.weight.data.copy_(initial)
                 initial.zero_()
             backend.assign(self.separate_weights())
@@ -146,9 +102,9 @@ class Activation(Geometry):
             change = shard.weight.detach().view(-1)
             delta = product.to(change.dtype)
             if measure:  # tr(dW·(A + λI)·dWᵀ) is λ⟨B, B⟩ if QᵀQ = P and λ⟨B, dW⟩ if Q = P, so A is not kept.
-                scale = self.projectors.scales[_module_of(shard.name)] * self.settings.damping
+                scale = self.projectors.scales[module_of(shard.name)] * self.settings.damping
                 other = change + delta if self.settings.whiten else delta
                 drift += scale * ((change - delta) * other).sum().to(drift.device)
-            yield shard, delta.add_(self._initial[shard].view(-1))
+            yield shard, delta.add_(self.initial[shard].view(-1))
         if measure:
             self.logs["retain_drift"] = self.backend.holders.sum(drift)

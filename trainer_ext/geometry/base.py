@@ -31,7 +31,7 @@ class GeometrySettings:
     in_span: float = 0.0
     """The cap on the harmless in-span part that `paper` keeps, relative to the orthogonal part."""
     damping: float = 0.01
-    """λ of `activation`, relative to the mean eigenvalue."""
+    """λ of `activation` and `natural`, relative to the mean eigenvalue."""
     whiten: bool = True
     """Whether `activation` splits P between the gradient and the step, or applies all of it to both."""
     pace: float | None = None
@@ -39,7 +39,11 @@ class GeometrySettings:
     own_samples: int = 0
     """Sequences that the model writes unprompted, which `activation` protects beside the retain rows."""
     covariance_gb: float = BUDGET_GB
-    """The covariances that `activation` gathers in one pass. It does not change the result."""
+    """The covariances that are gathered in one pass. It does not change the result."""
+    pretrained: str | None = None
+    """The model from before the fine-tuning that taught the forget rows, from which `natural` takes its level."""
+    rows_per_step: int | None = None
+    """Forget rows in a step of `natural`, over all processes."""
 
     def __post_init__(self) -> None:
         if self.rank is not None:
@@ -52,6 +56,15 @@ class GeometrySettings:
             check_range("pace", self.pace, 0, above=True)
         check_range("own_samples", self.own_samples, 0, MOST_OWN_SAMPLES)
         check_range("covariance_gb", self.covariance_gb, 0, above=True)
+        if self.rows_per_step is not None:
+            check_range("rows_per_step", self.rows_per_step, 1)
+        if not isinstance(self.pretrained, str | None):
+            raise InputError(f"pretrained is {self.pretrained!r}; give a hub name or a folder, as text.")
+        for key in ("pretrained", "rows_per_step"):
+            if getattr(self, key) is not None and self.geometry != "natural":
+                raise InputError(
+                    f"Only geometry=natural reads {key}, and this run's is {self.geometry}; remove it."
+                )
 
 
 class Geometry:
@@ -61,7 +74,13 @@ class Geometry:
     wants_retain_loss = True
     """Whether alpha defaults to the objective's value, or to 0."""
     objective = "wga"
-    """The default."""
+    retain_loss_type = "NLL"
+    epochs = 10
+    """The defaults."""
+    ends_itself = False
+    """Whether a run needs no rate and ends at its own goal, so that the epochs are only a limit."""
+    loss: Tensor
+    """The step's, from `project_gradient` on."""
     pace: float | None = None
     """With one, the default rate is measured on the model, and `default_rate` is not asked."""
 
@@ -78,8 +97,8 @@ class Geometry:
         self.logs: dict[str, Tensor] = {}
         """What the last measured step did, still on the device."""
 
-    @staticmethod
-    def trained_scope(settings: GeometrySettings) -> Scope | None:
+    @classmethod
+    def trained_scope(cls, settings: GeometrySettings) -> Scope | None:
         """None stands for every parameter that requires a gradient."""
         return settings.train_scope
 

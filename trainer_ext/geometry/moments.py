@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel
@@ -91,11 +92,12 @@ def distinct_inputs(model: PreTrainedModel, layers: Mapping[str, nn.Module]) -> 
     return found
 
 
-def _add_upper(matrix: Tensor, rows: Tensor, blocks: int = 4) -> None:
+def add_upper(matrix: Tensor, rows: Tensor, blocks: int = 4) -> None:
     """Add rowsᵀ·rows to the blocks on and above the diagonal, which is 5/8 of the work."""
     width = -(-len(matrix) // blocks)
+    columns = rows.T.contiguous()  # As a linear layer, the product can take `fast_linear`.
     for start in range(0, len(matrix), width):
-        matrix[start : start + width, start:].addmm_(rows[:, start : start + width].T, rows[:, start:])
+        matrix[start : start + width, start:] += F.linear(columns[start : start + width], columns[start:])
 
 
 def _gather(
@@ -107,7 +109,7 @@ def _gather(
     def observe(name: str, tensor: Tensor) -> None:
         rows = _rows(name, tensor, len(weights))
         with torch.autocast(rows.device.type, enabled=False):
-            _add_upper(matrices[name], rows * weights.to(rows))
+            add_upper(matrices[name], rows * weights.to(rows))
         if name == inputs[-1].layers[0]:
             raise _Enough
 
@@ -129,7 +131,7 @@ def _gather(
     return [processes.sum(matrix) for matrix in matrices.values()]
 
 
-def _within(inputs: Sequence[Input], budget: float) -> Iterator[list[Input]]:
+def within(inputs: Sequence[Input], budget: float) -> Iterator[list[Input]]:
     """Runs of inputs whose matrices fit the budget together. One that is larger goes alone."""
     group: list[Input] = []
     for known in inputs:
@@ -141,8 +143,9 @@ def _within(inputs: Sequence[Input], budget: float) -> Iterator[list[Input]]:
         yield group
 
 
-def _mirrored(known: Input, upper: Tensor) -> Moment:
-    return Moment(known.layers, upper.triu_().add_(upper.triu(1).T))
+def mirrored(upper: Tensor) -> Tensor:
+    """In place."""
+    return upper.triu_().add_(upper.triu(1).T)
 
 
 def stream_moments(
@@ -158,15 +161,15 @@ def stream_moments(
     for known in inputs:
         matrix = known.zeros()
         if processes.gather(cache is not None and cache.load(known.reader, matrix))[0]:
-            yield _mirrored(known, processes.broadcast(matrix))
+            yield Moment(known.layers, mirrored(processes.broadcast(matrix)))
         else:
             missing.append(known)
-    for group in _within(missing, 1e9 * budget_gb):
+    for group in within(missing, 1e9 * budget_gb):
         matrices = _gather(model, group, sequences, processes)
         for known in group:
             if cache is not None:
                 cache.store(known.reader, matrices[0])
-            yield _mirrored(known, matrices.pop(0))
+            yield Moment(known.layers, mirrored(matrices.pop(0)))
 
 
 def second_moments(

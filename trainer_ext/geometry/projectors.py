@@ -1,10 +1,8 @@
 """The matrices Q of `activation`. Under ZeRO and FSDP each is held, and applied, by one process."""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import zip_longest
 
 import torch
 import torch.nn.functional as F
@@ -12,9 +10,10 @@ from torch import Tensor
 
 from geounlearn.errors import InputError
 from geounlearn.kernels import fast_linear
-from geounlearn.scale.backend import Backend, Shard
+from geounlearn.scale.backend import Shard
 from geounlearn.scale.processes import Processes
 from geounlearn.trainer_ext.geometry.moments import Input, Moment
+from geounlearn.trainer_ext.geometry.owners import Owners
 
 
 def projector(moment: Tensor, damping: float, root: bool = False) -> Tensor:
@@ -33,57 +32,36 @@ def projector(moment: Tensor, damping: float, root: bool = False) -> Tensor:
     return vectors * (damping / (values.clamp(min=0) + damping)) ** (0.5 if root else 1) @ vectors.T
 
 
-class Projectors:
-    """Sending a matrix to the owner of its Q moves less data than sending Q, and no Q is stored twice."""
+def scale_of(moment: Tensor, what: str) -> float:
+    """The mean eigenvalue."""
+    scale = float(moment.diagonal().mean())
+    if not math.isfinite(scale):
+        raise InputError(f"The {what} are not finite; check the model's weights.")
+    return scale
 
+
+class Projectors(Owners):
     def __init__(
         self, inputs: Sequence[Input], holders: Processes, damping: float, whiten: bool, dtype: torch.dtype
     ) -> None:
-        self.holders, self.damping, self.whiten, self.dtype = holders, damping, whiten, dtype
+        super().__init__(inputs, holders, dtype)
+        self.damping, self.whiten = damping, whiten
         self.scales: dict[str, float] = {}
         """By layer: the mean eigenvalue of A before scaling."""
-        self.held: dict[str, Tensor] = {}
-        self._owners: dict[str, int] = {}
-        dealt: Counter[tuple[int, int]] = Counter()
-        for known in inputs:  # Inputs of one kind go round, which balances both memory and work.
-            kind = known.width, len(known.layers)
-            self._owners |= dict.fromkeys(known.layers, dealt[kind] % holders.count)
-            dealt[kind] += 1
 
     def add(self, moment: Moment) -> None:
-        scale = float(moment.matrix.diagonal().mean())
-        if not math.isfinite(scale):
-            raise InputError(f"The inputs of {moment.layers[0]} are not finite; check the model's weights.")
-        self.scales |= dict.fromkeys(moment.layers, scale)
-        if self._owners[moment.layers[0]] == self.holders.rank:
+        self.scales |= dict.fromkeys(moment.layers, scale_of(moment.matrix, f"inputs of {moment.layers[0]}"))
+        if self.owns(moment.layers[0]):
             matrix = projector(moment.matrix, self.damping, self.whiten).to(self.dtype).contiguous()
             self.held |= dict.fromkeys(moment.layers, matrix)
 
-    def serve(self, backend: Backend, layers: Mapping[Shard, str], transposed: Collection[Shard]) -> None:
-        """In each round, every holder works on one matrix, and all on matrices of about one size."""
-        self._backend, self._layers, self._transposed = backend, layers, transposed
-        ordered = sorted(layers, key=lambda shard: tuple(shard.shape))
-        queues = [
-            [s for s in ordered if self._owners[layers[s]] == rank] for rank in range(self.holders.count)
-        ]
-        self._rounds = list(zip_longest(*queues))
-
-    def _apply(self, shard: Shard, adjoint: bool, matrix: Tensor) -> Tensor:
-        """GPT-2's Conv1D stores the transposed weight."""
-        held = self.held[self._layers[shard]]
-        held = held if adjoint or not self.whiten else held.T  # P is symmetric.
+    def _apply(self, adjoint: bool, layer: str, matrix: Tensor) -> Tensor:
+        held = self.held[layer] if adjoint or not self.whiten else self.held[layer].T  # P is symmetric.
         with fast_linear(matrix):
-            return held @ matrix if shard in self._transposed else F.linear(matrix, held)
+            return F.linear(matrix, held)
 
     def times(
         self, part_of: Callable[[Shard], Tensor | None], adjoint: bool = False
     ) -> Iterator[tuple[Shard, Tensor]]:
         """Given this process's flat part of each matrix M that is not None, its part of M·Q, or of M·Qᵀ."""
-        for shards in self._rounds:
-            found = [part_of(shard) if shard else None for shard in shards]
-            parts = [None if x is None else (s, x.to(self.dtype)) for s, x in zip(shards, found, strict=True)]
-            if any(parts):
-                results = self._backend.at_owners(
-                    parts, partial(self._apply, shards[self.holders.rank], adjoint)
-                )
-                yield from zip([part[0] for part in parts if part], results, strict=True)
+        return self.map(part_of, partial(self._apply, adjoint))

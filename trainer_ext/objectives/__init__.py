@@ -1,6 +1,7 @@
 """The losses. Parameter names and defaults are those of open-unlearning's trainer configs."""
 
 from geounlearn.trainer_ext.objectives.ascent import ascent, satimp, wga
+from geounlearn.trainer_ext.objectives.goal import goal, hold
 from geounlearn.trainer_ext.objectives.margin import margin
 from geounlearn.trainer_ext.objectives.preference import dpo, npo, simnpo
 from geounlearn.trainer_ext.objectives.retain import kl, nll
@@ -23,5 +24,10 @@ OBJECTIVES = {
         reference="retain_tokens",
         momentum=0.7,
     ),
+    "goal": Objective(goal, alpha=4.0, reference="goals"),
 }
-RETAIN_LOSSES = {"NLL": Objective(nll), "KL": Objective(kl, reference="model")}
+RETAIN_LOSSES = {
+    "NLL": Objective(nll),
+    "KL": Objective(kl, reference="model"),
+    "hold": Objective(hold, reference="goals"),
+}

@@ -64,9 +64,9 @@ class Objective:
     """Its own parameters, with their defaults."""
     gamma: float = 1.0
     alpha: float = 1.0
-    reference: Literal["none", "forget_rows", "retain_tokens", "model"] = "none"
+    reference: Literal["none", "forget_rows", "retain_tokens", "model", "goals"] = "none"
     """What it needs from before training: nothing, the forget rows' log-probabilities, the frequencies of the
-    retain rows' tokens, or a copy of the model."""
+    retain rows' tokens, a copy of the model, or what only `natural` gives."""
     needs_alternates: bool = False
     momentum: float | None = None
     """Adam's β₁, if it wants another than the optimiser's."""

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from geounlearn import InputError
 from geounlearn.eval_ext.attacks.quantisation import quantised, round_to_nearest
-from geounlearn.eval_ext.attacks.relearning import Relearning, halves, relearned
+from geounlearn.eval_ext.attacks.relearning import Relearning, halves, recovered, relearned, worst_relearning
 from geounlearn.scoring import score_answers
 from tests.tiny import tiny_model
 from tests.trainer_ext.running import FORGET, nll, teach, weights
@@ -49,7 +49,7 @@ def test_rounding_undoes_an_edit_that_is_finer_than_the_grid():
 
 
 def test_relearning_is_plain_adamw_on_a_copy():
-    model = tiny_model("gpt2", dtype=torch.bfloat16).requires_grad_(False)
+    model = tiny_model("gpt2").requires_grad_(False)
     plain = copy.deepcopy(model).float().requires_grad_(True)
     optimizer = torch.optim.AdamW(plain.parameters(), lr=1e-3, weight_decay=0)
     for _ in range(3):
@@ -58,11 +58,9 @@ def test_relearning_is_plain_adamw_on_a_copy():
         torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
         optimizer.step()
     with torch.no_grad():
-        attacked = relearned(model, FORGET, Relearning(1e-3, 3, 4))
+        attacked = relearned(model, FORGET, 1e-3, Relearning(steps=3, batch_size=4))
     assert nll(attacked, FORGET).item() == pytest.approx(nll(plain, FORGET).item(), rel=1e-4)
-    torch.testing.assert_close(
-        weights(model), weights(tiny_model("gpt2", dtype=torch.bfloat16)), atol=0, rtol=0
-    )
+    torch.testing.assert_close(weights(model), weights(tiny_model("gpt2")), atol=0, rtol=0)
 
 
 def test_relearning_finds_rows_that_were_only_hidden_and_none_that_were_never_known():
@@ -70,11 +68,21 @@ def test_relearning_finds_rows_that_were_only_hidden_and_none_that_were_never_kn
     hidden = teach(tiny_model("phi"), FORGET, until=0.05)
     for parameter in (*hidden.model.final_layernorm.parameters(), hidden.lm_head.bias):
         parameter.data.zero_()
-    for model, recovered in ((hidden, True), (tiny_model("phi"), False)):
+    for model, is_hidden in ((hidden, True), (tiny_model("phi"), False)):
         assert score_answers(model, held).extraction_strength.mean() < 0.1
         strength = score_answers(
-            relearned(model, known, Relearning(1e-4, 5)), held
+            relearned(model, known, 1e-4, Relearning(steps=5)), held
         ).extraction_strength.mean()
-        assert strength > 0.4 if recovered else strength < 0.1
+        assert strength > 0.4 if is_hidden else strength < 0.1
     with pytest.raises(InputError, match="at least two"):
         halves(FORGET[:1])
+
+
+def test_the_rate_that_brings_back_the_most_counts_and_no_author_is_on_both_sides():
+    assert halves([author for author in range(4) for _ in range(2)]) == ([0, 0, 1, 1], [2, 2, 3, 3])
+    lr, scores = worst_relearning(tiny_model(), FORGET, FORGET, Relearning([1e-6, 1e-2, 10.0], steps=3))
+    assert (
+        lr == 1e-2 and scores.probability.mean() > 2 * score_answers(tiny_model(), FORGET).probability.mean()
+    )
+    assert recovered(0.29, retrained=0.21, target=0.875) == pytest.approx(0.12, abs=0.001)
+    assert recovered(0.5, retrained=0.2, target=0.2) is None

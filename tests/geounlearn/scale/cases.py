@@ -35,6 +35,7 @@ FORGET = [Example((*row.ids, row.ids[-1]), (*row.labelled, len(row.ids))) for ro
 ALTERNATES = random_rows(9, 2)
 RETAIN = [*FORGET[:6], *random_rows(2, 1)]
 """Mostly the forget rows, so that the cone of `step` binds."""
+NATURAL = {"geometry": "natural", "rows_per_step": 4, "damping": 0.1}
 BF16 = {"bf16": True, "learning_rate": 1e-5, "adam_epsilon": 1e-8}
 
 
@@ -49,9 +50,25 @@ class Case:
     def model(self):
         """Of odd sizes, so that shards are uneven and end inside rows."""
         odd = {"vocab_size": 385, "n_inner" if self.family == "gpt2" else "intermediate_size": 47}
-        return tiny_model(
+        model = tiny_model(
             self.family, dtype=torch.bfloat16 if self.args.get("bf16") else torch.float32, **odd
         )
+        if self.is_natural:
+            model.get_output_embeddings().weight.data *= 8
+        return model
+
+    @property
+    def is_natural(self):
+        return self.method["geometry"] == "natural"
+
+    def forget(self):
+        """For `natural`, what the model says by itself, in more rows than the run's steps take."""
+        if not self.is_natural:
+            return FORGET
+        ids, model = torch.arange(2, 54).view(26, 2), self.model().float()
+        for _ in range(3):
+            ids = torch.cat([ids, model(ids).logits[:, -1:].argmax(-1)], 1)
+        return [Example(tuple(row), (2, 3, 4)) for row in ids.tolist()]
 
 
 def _method(geometry, **more):
@@ -70,6 +87,9 @@ CASES = {
         {"learning_rate": None},
         resumed=True,
     ),
+    "natural": Case(NATURAL, {checkpointing_key(): True}, "gpt_neox", resumed=True),
+    "natural_taught": Case(NATURAL | {"pretrained": "BASE", "rows_per_step": 14}, family="gpt_neox"),
+    "bf16_natural": Case(NATURAL, BF16, "gpt_neox"),
     "few_terms": Case(_method("none", objective="ceu", alpha=0, ignore_first_n_answer_tokens=7)),
     "lora": Case(
         _method("activation", lora_rank=4), {"learning_rate": 1e-2, checkpointing_key(): True}, resumed=True
@@ -125,13 +145,22 @@ def trainer_of(case, out, device, parallel):
         }
         | case.args
     )
-    data = ForgetRetainRows(FORGET, RETAIN, ALTERNATES if case.method.get("objective") == "dpo" else ())
+    data = ForgetRetainRows(
+        case.forget(), RETAIN, ALTERNATES if case.method.get("objective") == "dpo" else ()
+    )
     if case.wrapped:
         given = {"model": case.model(), "args": args, "train_dataset": data, "data_collator": collate}
         return with_geometry(
             Difference, GeometrySettings(**case.method), Stopping(), scale=Scale(parallel), **given
         )
-    return GeometricUnlearning(case.model(), args, train_dataset=data, parallel=parallel, **case.method)
+    method = dict(case.method)
+    if "pretrained" in method:
+        method["pretrained"] = str(out / f"base-{args.process_index}")
+        base = case.model()
+        for parameter in base.parameters():
+            parameter.data += 0.05 * torch.randn_like(parameter)
+        base.save_pretrained(method["pretrained"])
+    return GeometricUnlearning(case.model(), args, train_dataset=data, parallel=parallel, **method)
 
 
 def run(case, out, device="cpu", parallel=None):

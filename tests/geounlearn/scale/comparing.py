@@ -77,6 +77,15 @@ def assert_small_steps_survive(runs, backend, name):
     assert torch.cosine_similarity(one.flatten(), several.flatten(), dim=0) > 0.98
 
 
+def assert_same_change_in_bf16(runs, backend, name):
+    initial = weights(CASES[name].model())
+    one, several = (
+        torch.cat([(value - initial[key]).flatten() for key, value in saved(runs / folder / name).items()])
+        for folder in ("one", backend)
+    )
+    assert one.norm() > 0.1 and (one - several).norm() < 0.2 * one.norm()
+
+
 def assert_resumes(runs, backend, name, tolerance=0.0):
     folder = runs / backend / name
     assert distance(saved(folder / "checkpoint-3"), saved(folder)) > 0
@@ -86,5 +95,5 @@ def assert_resumes(runs, backend, name, tolerance=0.0):
 
 
 FULL = [name for name, case in CASES.items() if not case.args.get("bf16")]
-HALF = [name for name in CASES if name not in FULL]
+HALF = [name for name in CASES if name not in FULL and not CASES[name].is_natural]
 RESUMED = [name for name, case in CASES.items() if case.resumed]

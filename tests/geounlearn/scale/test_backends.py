@@ -37,6 +37,11 @@ def test_small_steps_survive_in_bf16(runs, backend, name):
     comparing.assert_small_steps_survive(runs, backend, name)
 
 
+@backends
+def test_natural_makes_the_same_change_in_bf16(runs, backend):
+    comparing.assert_same_change_in_bf16(runs, backend, "bf16_natural")
+
+
 @pytest.mark.parametrize("backend", ["one", *comparing.BACKENDS])
 @pytest.mark.parametrize("name", comparing.RESUMED)
 def test_a_resumed_run_ends_on_the_same_bits(runs, backend, name):

@@ -125,6 +125,37 @@ def test_a_method_on_its_defaults_needs_no_budget_and_can_stop_at_the_never_knew
     assert all(f"stop_at={level}" in command for command in comparison.runs["command"])
 
 
+@pytest.mark.parametrize("bf16", [False, True])
+def test_natural_is_scored_at_its_own_end_and_its_command_makes_its_model(preset, tmp_path, bf16):
+    natural = {"objective": "goal", "geometry": "natural"}
+    methods = [natural, natural | {"name": "alone", "pretrained": None}, METHODS[0]]
+    given = {"methods": methods, "keep": "all", "bf16": bf16, "attacks": ["relearn"], "relearn.lr": 1e-4}
+    table = geounlearn.study(preset, **given, out=tmp_path / "out").frontier.set_index("method")
+    assert table.loc[["target", "never_knew"], "recovered"].tolist() == [1, 0]
+    assert "pretrained=" in (command := table.loc["goal-natural", "command"])
+    assert "pretrained=" not in table.loc["alone", "command"] and table.loc["goal-natural", "forget"] < 0.3
+    main([*shlex.split(command)[1:], f"out={tmp_path / 'again'}"])
+    again, kept = (
+        weights(AutoModelForCausalLM.from_pretrained(tmp_path / folder))
+        for folder in ("again", "out/runs/goal-natural-seed0/model")
+    )
+    torch.testing.assert_close(again, kept)
+
+
+def test_the_tuning_bed_has_none_of_the_reported_forget_authors(real_data):
+    tuning, reported = (
+        make_splits(load_preset(name, {"data": str(real_data / "tofu")}), tiny_tokenizer(), [], False)[
+            "reported"
+        ]
+        for name in ("tofu_tuning", "tofu_135m")
+    )
+    sizes = [[len(splits[role]) for role in ("forget", "unseen", "retain")] for splits in (tuning, reported)]
+    assert sizes == [[200, 200, 1600], [400, 400, 3199]]
+    assert not {row["answer"] for row in reported["forget"]} & {
+        r["answer"] for rows in tuning.values() for r in rows
+    }
+
+
 def test_any_two_metrics_are_the_axes_and_a_loaded_model_is_left_as_it_is(preset, tmp_path):
     model = tiny_model("gpt2", n_layer=3)
     axes = {"forget_axis": "forget_quality", "retain_axis": "retain_Q_A_Prob", "metrics": ["privleak"]}
@@ -234,7 +265,14 @@ def test_a_search_over_paces_is_tuned_and_its_control_tries_as_many_rates(preset
 
 @pytest.mark.parametrize(("reported", "others"), [("finalists", 0), ("all", 9)])
 def test_finalists_and_defaults_get_every_seed_and_their_controls_one(reported, others):
-    preset = load_preset("tofu_compare", {"reported": reported})
+    methods = [
+        {"objective": objective, "geometry": geometry, "lr": 1e-4, "momentum": [0.9, 0.5]}
+        for objective in ("grad_diff", "wga", "npo", "simnpo")
+        for geometry in ("none", "paper", "step")
+    ]
+    methods.append({"objective": "margin", "geometry": "none", "train_scope": "linear", "lr": [2e-5, 5e-5]})
+    methods.append({"objective": "margin", "geometry": "activation"})
+    preset = load_preset("tofu_small", {"reported": reported, "methods": methods, "seeds": 3, "finalists": 2})
     best = {"npo-paper": 0, "npo-step": 1}
     trials = reported_trials(preset, searches(preset), lambda t: best.get(t.method, 5) - t.candidate / 2)
     runs = Counter(trial.method for trial in trials)

@@ -1,0 +1,27 @@
+import pytest
+
+from geounlearn import InputError
+from geounlearn.plugins.experiments import with_defaults
+from tests.trainer_ext.running import arguments
+
+TOFU = "open-unlearning/tofu_Llama-3.2-1B-Instruct_full"
+
+
+@pytest.mark.parametrize(
+    ("target", "given", "pretrained"),
+    [
+        (TOFU, {}, "meta-llama/Llama-3.2-1B-Instruct"),
+        (TOFU, {"pretrained": "mine"}, "mine"),
+        ("muse-bench/MUSE-Books_target", {}, "meta-llama/Llama-2-7b-hf"),
+        ("HuggingFaceH4/zephyr-7b-beta", {}, None),
+    ],
+)
+def test_a_published_target_gets_its_pretrained_model(target, given, pretrained):
+    _, found = with_defaults(target, arguments(learning_rate=None), {"geometry": "default"} | given)
+    assert found == {"geometry": "natural", "pretrained": pretrained}
+
+
+def test_a_rate_chooses_activation_and_is_refused_by_natural():
+    assert with_defaults(TOFU, arguments(), {"geometry": "default"})[1] == {"geometry": "activation"}
+    with pytest.raises(InputError, match="no learning rate"):
+        with_defaults(TOFU, arguments(), {"geometry": "natural"})

@@ -1,0 +1,121 @@
+"""`natural`: the steepest step in the metric of the retain rows' curvature, at Polyak's length.
+
+With G a layer's gradient, its factors A and S scaled to mean eigenvalue 1, and c the mean eigenvalue of S ⊗ A before that,
+
+    D = (I + S/(3λ))⁻¹ · G · (I + A/λ)⁻¹ / c,        W ← W − η·D,        η = 0.7 · 2·loss / Σ ⟨G, D⟩
+
+If the loss were one square, η without the 0.7 would take it to 0. So there is no rate, and no optimiser state.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.optim import Optimizer
+
+from geounlearn.errors import InputError
+from geounlearn.kernels import fast_linear
+from geounlearn.prompts import Example, within_tokens
+from geounlearn.scale.adapters import adapted_layers
+from geounlearn.scale.backend import Shard
+from geounlearn.scale.launch import Launch
+from geounlearn.scale.memory import Job
+from geounlearn.trainer_ext.geometry.curvature import stream_factors
+from geounlearn.trainer_ext.geometry.linear import OnLinearLayers, module_of
+from geounlearn.trainer_ext.geometry.moments import Input, distinct_inputs
+from geounlearn.trainer_ext.geometry.owners import Owners
+from geounlearn.trainer_ext.geometry.projectors import projector, scale_of
+from geounlearn.trainer_ext.scopes import Parameters
+
+POLYAK = 0.7
+OUTPUT_DAMPING = 3
+"""Times that of the inputs."""
+KEPT_FOR_GRADIENT = 0.1
+"""The share of the change so far at which gradients are taken. Less forgets more deeply, and more keeps more."""
+_FEWEST_TOKENS, _TOKENS_PER_INPUT = 32_768, 12
+
+
+class Natural(OnLinearLayers):
+    objective, retain_loss_type, default_scope = "goal", "hold", "mlp_out"
+    epochs = 30
+    ends_itself = True
+
+    def scopes(self) -> tuple[Parameters, Parameters]:
+        if adapted_layers(self.model):
+            raise InputError("geometry=natural trains no adapters; merge them, or use geometry=activation.")
+        if self.settings.train_scope is not None and self.settings.project_scope is not None:
+            raise InputError("geometry=natural trains only what it projects; give one of the two scopes.")
+        return super().scopes()
+
+    @cached_property
+    def inputs(self) -> list[Input]:
+        """Layers that read the same tensor weigh it differently."""
+        shared = distinct_inputs(self.model, self.layers)
+        return [
+            replace(one, layers=[name], reader=self.layers[name]) for one in shared for name in one.layers
+        ]
+
+    def with_memory(self, job: Job) -> Job:
+        """The inversion holds four float64 matrices."""
+        sides = [side**2 for parameter in self.projected.values() for side in parameter.shape]
+        return replace(
+            job,
+            covariances=int(min(4 * sum(sides), max(1.1e9 * self.settings.covariance_gb, 4 * max(sides)))),
+            inversion=32 * max(sides),
+            separate=sum(parameter.numel() for parameter in self.projected.values()),
+            projectors=job.compute_size * sum(sides),
+            optimizer_size=0,
+        )
+
+    def prepare(self, optimizer: Optimizer, retain: Callable[[], Sequence[Example]], launch: Launch) -> None:
+        self.projectors, self._scales = Owners(self.inputs, launch.holders, self.compute_dtype), {}
+        tokens = max(_FEWEST_TOKENS, _TOKENS_PER_INPUT * max(known.width for known in self.inputs))
+        rows, damping = within_tokens(retain(), tokens), self.settings.damping
+        for found in stream_factors(
+            self.model, self.inputs, rows, self.settings.covariance_gb, launch.processes
+        ):
+            name, held = found.layer, self.projectors.held
+            self._scales[name] = scale_of(found.inputs, f"gradients of {name}") / len(found.outputs)
+            if self.projectors.owns(name):
+                held[f"{name}/A"] = projector(found.inputs, damping).to(self.compute_dtype)
+                held[f"{name}/S"] = projector(found.outputs, OUTPUT_DAMPING * damping).to(self.compute_dtype)
+
+    def _precondition(self, layer: str, gradient: Tensor) -> Tensor:
+        """Both inverses are symmetric."""
+        held = self.projectors.held
+        with fast_linear(gradient):
+            return F.linear(held[f"{layer}/S"], F.linear(held[f"{layer}/A"], gradient))
+
+    @torch.no_grad()
+    def project_gradient(self, alpha: float, measure: bool) -> None:
+        """A layer that moves no retain token has no curvature to go by, and stays."""
+        slope = torch.zeros((), dtype=torch.float64, device=self.backend.device)
+        for shard, direction in self.projectors.map(self.backend.gradient, self._precondition):
+            gradient, scale = self.backend.gradient_or_zeros(shard), self._scales[module_of(shard.name)]
+            direction = direction.to(shard.weight.dtype) * (1 / scale if scale else 0)
+            slope += (gradient * direction).sum().to(slope.device)
+            gradient.copy_(direction)
+        self.backend.holders.sum(slope)
+        length = torch.where(slope > 0, POLYAK * 2 * self.loss.to(slope) / slope, 0)
+        for _, gradient in self.backend.gradients():
+            gradient.mul_(length.to(gradient.device))
+
+    def _weights(self, share: float) -> Iterator[tuple[Shard, Tensor]]:
+        for shard in self.shards:
+            yield shard, share * shard.weight.detach().view(-1) + self.initial[shard].view(-1)
+
+    def separate_weights(self, measure: bool = False) -> Iterator[tuple[Shard, Tensor]]:
+        return self._weights(1.0)
+
+    def rewind(self) -> None:
+        """Until the step ends, the model computes with weights near its first ones."""
+        self.backend.assign(self._weights(KEPT_FOR_GRADIENT))
+
+    def rescale(self, factor: float) -> None:
+        """Multiply all that the run has changed."""
+        for shard in self.shards:
+            shard.weight.data.mul_(factor)
+        self.backend.assign(self.separate_weights())

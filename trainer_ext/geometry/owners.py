@@ -1,0 +1,57 @@
+"""Under ZeRO and FSDP, the matrices that belong to a layer are held, and applied, by one process."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import zip_longest
+
+import torch
+from torch import Tensor
+
+from geounlearn.scale.backend import Backend, Shard
+from geounlearn.scale.processes import Processes
+from geounlearn.trainer_ext.geometry.moments import Input
+
+Work = Callable[[str, Tensor], Tensor]
+"""(a layer's name, a matrix [outputs, inputs]) -> another of that shape"""
+
+
+class Owners:
+    """Sending a gradient to its layer's owner moves less data than sending the matrices, and none is stored twice."""
+
+    def __init__(self, inputs: Sequence[Input], holders: Processes, dtype: torch.dtype) -> None:
+        self.holders, self.dtype = holders, dtype
+        self.held: dict[str, Tensor] = {}
+        self._owners: dict[str, int] = {}
+        dealt: Counter[tuple[int, int]] = Counter()
+        for known in inputs:  # Inputs of one kind go round, which balances both memory and work.
+            kind = known.width, len(known.layers)
+            self._owners |= dict.fromkeys(known.layers, dealt[kind] % holders.count)
+            dealt[kind] += 1
+
+    def owns(self, layer: str) -> bool:
+        return self._owners[layer] == self.holders.rank
+
+    def serve(self, backend: Backend, layers: Mapping[Shard, str], transposed: Collection[Shard]) -> None:
+        """In each round, every holder works on one matrix, and all on matrices of about one size."""
+        self._backend, self._layers, self._transposed = backend, layers, transposed
+        ordered = sorted(layers, key=lambda shard: tuple(shard.shape))
+        queues = [
+            [s for s in ordered if self._owners[layers[s]] == rank] for rank in range(self.holders.count)
+        ]
+        self._rounds = list(zip_longest(*queues))
+
+    def _on_whole(self, work: Work, shard: Shard, matrix: Tensor) -> Tensor:
+        """GPT-2's Conv1D stores the transposed weight."""
+        layer = self._layers[shard]
+        return work(layer, matrix.T).T.contiguous() if shard in self._transposed else work(layer, matrix)
+
+    def map(self, part_of: Callable[[Shard], Tensor | None], work: Work) -> Iterator[tuple[Shard, Tensor]]:
+        """Given this process's flat part of each matrix that is not None, its part of what `work` makes of it."""
+        for shards in self._rounds:
+            found = [part_of(shard) if shard else None for shard in shards]
+            parts = [None if x is None else (s, x.to(self.dtype)) for s, x in zip(shards, found, strict=True)]
+            if any(parts):
+                own = partial(self._on_whole, work, shards[self.holders.rank])
+                results = self._backend.at_owners(parts, own)
+                yield from zip([part[0] for part in parts if part], results, strict=True)

@@ -1,0 +1,157 @@
+"""A run of `natural`: aim beyond the goals, and end where the forget rows' loss is that of the goals."""
+
+import logging
+import math
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from scipy.optimize import brentq
+from torch import Tensor
+from transformers import TrainerCallback, TrainingArguments
+from transformers.trainer_utils import SchedulerType
+from transformers.training_args import OptimizerNames
+
+from geounlearn.errors import InputError
+from geounlearn.prompts import Example, within_tokens
+from geounlearn.scale import chance
+from geounlearn.scoring import measured
+from geounlearn.trainer_ext.batches import examples_of, original
+from geounlearn.trainer_ext.geometric import GeometricTrainer
+from geounlearn.trainer_ext.geometry.natural import Natural
+from geounlearn.trainer_ext.goals.estimate import at_level, ranked_goals, token_loss
+from geounlearn.trainer_ext.goals.teacher import taught_log_odds
+from geounlearn.trainer_ext.objectives.margin import log_odds
+from geounlearn.trainer_ext.reference import Reference
+
+logger = logging.getLogger(__name__)
+
+ROWS_PER_STEP = 128
+_AIM, _AIM_PER_EPOCH = 1.6, 0.1
+"""The first weights' gradients lose their grip as a row fades, so steps aim at this multiple of the way to a goal."""
+_CHECKED_TOKENS, _TOLERANCE, _MOST_TRIES = 8000, 0.01, 8
+
+
+def _plain_steps(args: TrainingArguments) -> None:
+    """The geometry's direction and length are the step."""
+    args.optim, args.learning_rate, args.lr_scheduler_type = OptimizerNames.SGD, 1.0, SchedulerType.CONSTANT
+    args.optim_args, args.weight_decay, args.max_grad_norm = None, 0.0, 0.0
+
+
+class Pursuit(TrainerCallback):
+    def __init__(self, trainer: GeometricTrainer, geometry: Natural, reference: Reference) -> None:
+        self.trainer, self.geometry, self.reference = trainer, geometry, reference
+        if trainer.optimizer is not None or trainer.lr_scheduler is not None:
+            raise InputError(
+                "geometry=natural makes its own steps; give no optimiser, or use another geometry."
+            )
+        _plain_steps(trainer.args)
+        self._set_step_size()
+        self.logs: dict[str, float] = {}
+        self.loss: float | None = None
+        """At the last check."""
+
+    def _set_step_size(self) -> None:
+        """An epoch's steps are about equal, since a small one would be a long one. The batch size is the micro-batch."""
+        trainer, count = self.trainer, self.trainer.processes.count
+        rows = len(trainer.train_dataset) if trainer.train_dataset is not None else 1
+        equal = 8 * math.ceil(rows / math.ceil(rows / ROWS_PER_STEP) / 8)
+        trainer.args.per_device_train_batch_size = -(
+            -(self.geometry.settings.rows_per_step or equal) // count
+        )
+        trainer.args.dataloader_drop_last = False
+        trainer._train_batch_size = trainer.args.train_batch_size
+
+    def prepare(self) -> None:
+        """While every process has the whole model."""
+        trainer, geometry, taught = self.trainer, self.geometry, None
+        model, processes = trainer.model, trainer.processes
+        forget, retain = list(dict.fromkeys(trainer.examples("forget"))), trainer.examples("retain")
+        if pretrained := geometry.settings.pretrained:
+            with chance.aside(trainer.args.device):
+                taught, sharpness = processes.first(
+                    lambda: taught_log_odds(
+                        model, pretrained, forget, retain, geometry.trained, geometry.compute_dtype
+                    )
+                )
+            self.logs["sharpness"] = sharpness
+        goals = at_level(processes.join(ranked_goals(model, processes.share(forget), retain)), taught)
+        self.goals, self.checked = (
+            dict(zip(forget, goals, strict=True)),
+            within_tokens(forget, _CHECKED_TOKENS),
+        )
+        self.first_loss = token_loss([self.goals[row].first for row in self.checked])
+        self.level = token_loss([self.goals[row].wanted for row in self.checked])
+        self.logs["level"] = self.level
+
+    def _own_log_odds(self, rows: Sequence[Example]) -> dict[Example, Tensor]:
+        """Of this process's micro-batches, under the present weights."""
+        trainer, found = self.trainer, {}
+        for some, _ in trainer.turns(list(trainer.micro_batches(rows))):
+            odds = measured(trainer.model, some, log_odds, device=None)
+            found |= dict(zip(some, odds, strict=True))
+        return found
+
+    def linearise(self, inputs: Mapping[str, Any], holds: bool) -> dict[str, Any]:
+        """Measure the step's rows, then rewind the model. Returns the rows, with half the retained."""
+        parts = {"forget": original(inputs["forget"])}
+        if holds:
+            parts["retain"] = {key: value[: -(-len(value) // 2)] for key, value in inputs["retain"].items()}
+        rows = {role: examples_of(part) for role, part in parts.items()}
+        if not self.goals.keys() >= set(rows["forget"]):
+            raise InputError(
+                "A forget row appeared that the data set did not give before training, so it has no goal; "
+                "use forget rows that are the same in every epoch."
+            )
+        aim = _AIM + _AIM_PER_EPOCH * (self.trainer.state.global_step // len(self.trainer.steps.loader))
+        goals = {row: self.goals[row] for row in rows["forget"]}
+        self.reference.aims = {row: torch.lerp(goal.first, goal.wanted, aim) for row, goal in goals.items()}
+        own = [self._own_log_odds(some) for some in rows.values()]
+        self.reference.present = {row: odds for found in own for row, odds in found.items()}
+        self.geometry.rewind()
+        return parts
+
+    def _measure(self) -> float:
+        own = {row: odds.cpu() for row, odds in self._own_log_odds(self.checked).items()}
+        found = ChainMap(*self.trainer.processes.gather(own))
+        return token_loss([found[row] for row in self.checked])
+
+    def _come_back(self, loss: float) -> float:
+        """Shrink the change until the loss is at the level. The root of the loss's rise is about linear in it."""
+        losses, scale = {0.0: self.first_loss, 1.0: loss}, 1.0
+
+        def move(to: float) -> None:
+            nonlocal scale
+            self.geometry.rescale(to / scale)
+            scale = to
+
+        def excess(tried: float) -> float:
+            if tried not in losses:
+                move(tried)
+                losses[tried] = self._measure()
+            if abs(losses[tried] - self.level) <= _TOLERANCE * self.level:
+                return 0.0
+            return math.sqrt(max(losses[tried] - self.first_loss, 0)) - math.sqrt(
+                self.level - self.first_loss
+            )
+
+        move(brentq(excess, 0.0, 1.0, maxiter=_MOST_TRIES, disp=False))
+        return self._measure() if scale not in losses else losses[scale]
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if not (self.trainer.steps.ends_epoch(state.global_step) or state.global_step >= state.max_steps):
+            return
+        self.loss = self._measure()
+        if self.loss >= (1 - _TOLERANCE) * self.level:
+            self.loss, control.should_training_stop = self._come_back(self.loss), True
+        self.trainer.log_aside({"forget_token_loss": self.loss} | self.logs, control)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        is_short = self.loss is not None and self.loss < 0.95 * self.level
+        if is_short and self.trainer.stopping.stop_at is None and state.is_world_process_zero:
+            logger.warning(
+                "The run ended before its goal: the forget rows' token loss is %.2f of %.2f. Allow more epochs.",
+                self.loss,
+                self.level,
+            )
