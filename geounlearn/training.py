@@ -111,19 +111,22 @@ class Trained:
 
 
 class _Progress(TrainerCallback):
-    def __init__(self, title: str, shown: bool) -> None:
+    def __init__(self, title: str, shown: bool, open_ended: bool) -> None:
+        self.open_ended = open_ended
         seconds = 1 if sys.stderr.isatty() else 30
         self.bar = tqdm(desc=title, unit="step", dynamic_ncols=True, mininterval=seconds, disable=not shown)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.bar.reset(total=max(state.max_steps, state.global_step))
+        self.bar.reset(total=None if self.open_ended else max(state.max_steps, state.global_step))
         self.bar.initial = self.bar.n = self.bar.last_print_n = state.global_step
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.bar.update()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
-        if "loss" in logs:
+        if "level" in logs:
+            self.bar.set_postfix_str(f"forget loss {logs['forget_token_loss']:.2f} of {logs['level']:.2f}")
+        elif "loss" in logs and not self.open_ended:
             self.bar.set_postfix(loss=logs["loss"], refresh=False)
 
 
@@ -141,7 +144,7 @@ def train(trainer: Trainer, title: str, keeping: Keeping | None = None) -> None:
 
     With `keeping`, go on from the last checkpoint in the output folder.
     """
-    progress = _Progress(title, trainer.is_world_process_zero())
+    progress = _Progress(title, trainer.is_world_process_zero(), trainer.is_open_ended)
     trainer.remove_callback(PrinterCallback)
     trainer.add_callback(progress)
     with progress.bar, ExitStack() as stack:

@@ -13,7 +13,7 @@ from geounlearn.scale.adapters import adapted_layers
 
 Scope = str | Sequence[str]
 Parameters = dict[str, nn.Parameter]
-_KEYWORDS = "all, linear, mlp, mlp_out, head, last_N"
+_KEYWORDS = "all, linear, mlp, mlp_out, late_mlp_out, head, last_N"
 
 
 def _last_writer(block: nn.Module, hidden: int) -> list[Any]:
@@ -34,9 +34,10 @@ def _keyword(model: PreTrainedModel, word: str) -> list[Any] | None:
         return list(model.parameters())
     if word == "head":
         return list(model.get_output_embeddings().parameters())
-    if word == "mlp_out":
-        hidden = model.get_input_embeddings().weight.shape[1]
-        return [weight for block in find_blocks(model)[1] for weight in _last_writer(block, hidden)]
+    if word in ("mlp_out", "late_mlp_out"):
+        hidden, blocks = model.get_input_embeddings().weight.shape[1], find_blocks(model)[1]
+        count = len(blocks) if word == "mlp_out" else max(-(-len(blocks) // 3), 4)
+        return [weight for block in blocks[-count:] for weight in _last_writer(block, hidden)]
     if word in ("linear", "mlp"):
         found = []
         for block in find_blocks(model)[1]:

@@ -95,7 +95,7 @@ def unlearn(
         retain_loss_type: NLL (the default) or KL; under natural, hold.
         beta, delta, beta1, beta2, ignore_first_n_answer_tokens, rarity, copied, taper: The objective's parameters.
         train_scope, project_scope: What trains, and what of that is projected: all, linear, mlp, mlp_out,
-            head, last_N, a regular expression for parameter names, or a list of these.
+            late_mlp_out, head, last_N, a regular expression for parameter names, or a list of these.
         rank: Retain gradients kept by paper (8) and step (9).
         in_span: The cap on the harmless in-span part that paper keeps. 0 by default; the paper uses 0.5.
         damping: λ of natural and activation (0.01). Smaller protects more and forgets more slowly.

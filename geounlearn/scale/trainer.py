@@ -66,6 +66,8 @@ class WholeStepTrainer(ResumingTrainer):
     """
 
     lr_scheduler: Any
+    is_open_ended = False
+    """Whether the epochs are a limit that the run is not meant to reach."""
 
     def __init__(
         self, *, model: PreTrainedModel, args: TrainingArguments, scale: Scale | None = None, **kwargs: Any

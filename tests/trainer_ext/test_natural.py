@@ -222,3 +222,9 @@ def test_a_key_of_activation_chooses_it(given, geometry):
 def test_keys_that_do_not_go_together_are_refused(keys, message):
     with pytest.raises(InputError, match=message):
         Method.of(**keys)
+
+
+@pytest.mark.parametrize(("blocks", "first"), [(2, 0), (6, 2), (16, 10)])
+def test_it_trains_the_last_third_of_the_blocks_and_at_least_four(blocks, first):
+    trained = Natural(tiny_model(num_hidden_layers=blocks), GeometrySettings("natural")).trained
+    assert list(trained) == [f"model.layers.{n}.mlp.down_proj.weight" for n in range(first, blocks)]

@@ -39,7 +39,7 @@ _FEWEST_TOKENS, _TOKENS_PER_INPUT = 32_768, 12
 
 
 class Natural(OnLinearLayers):
-    objective, retain_loss_type, default_scope = "goal", "hold", "mlp_out"
+    objective, retain_loss_type, default_scope = "goal", "hold", "late_mlp_out"
     epochs = 30
     ends_itself = True
 

@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 
 from geounlearn.errors import InputError
 from geounlearn.packing import Pack
-from geounlearn.prompts import Example
+from geounlearn.prompts import Example, within_tokens
 from geounlearn.scoring import measured
 from geounlearn.trainer_ext.goals.ngrams import Trigrams
 from geounlearn.trainer_ext.objectives.margin import log_odds
@@ -25,7 +25,7 @@ _GUESSED, _ZIPF, _LAST_RANK = 0.3, 0.6, 4000
 """A token of probability p under the trigrams gets the rank (0.3/p)^0.6, which is better than they would give it."""
 _UNTAUGHT = 0.8
 """The factor without a teacher. docs/results.md says where this was measured."""
-_MOST_FACTOR = 10.0
+_MOST_FACTOR, _COUNTED_TOKENS = 10.0, 1_000_000
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def token_loss(odds: Sequence[Tensor]) -> float:
 
 def ranked_goals(model: PreTrainedModel, rows: Sequence[Example], retain: Sequence[Example]) -> list[Goal]:
     """Before the level is set."""
-    trigrams = Trigrams(retain, model.get_input_embeddings().weight.shape[0])
+    trigrams = Trigrams(within_tokens(retain, _COUNTED_TOKENS), model.get_input_embeddings().weight.shape[0])
     ranks = [(_GUESSED / trigrams.probabilities(row)) ** _ZIPF for row in rows]
 
     def both(logits: Tensor, targets: Tensor, pack: Pack) -> Tensor:

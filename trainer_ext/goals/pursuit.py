@@ -47,6 +47,7 @@ class Pursuit(TrainerCallback):
                 "geometry=natural makes its own steps; give no optimiser, or use another geometry."
             )
         _plain_steps(trainer.args)
+        trainer.is_open_ended = True
         self._set_step_size()
         self.logs: dict[str, float] = {}
         self.loss: float | None = None
@@ -68,6 +69,8 @@ class Pursuit(TrainerCallback):
         trainer, geometry, taught = self.trainer, self.geometry, None
         model, processes = trainer.model, trainer.processes
         forget, retain = list(dict.fromkeys(trainer.examples("forget"))), trainer.examples("retain")
+        if processes.is_first:
+            logger.info("Setting goals for %d forget rows", len(forget))
         if pretrained := geometry.settings.pretrained:
             with chance.aside(trainer.args.device):
                 taught, sharpness = processes.first(

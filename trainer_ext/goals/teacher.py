@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 from geounlearn.errors import InputError
 from geounlearn.finetuning import AdamSteps
-from geounlearn.models import load_model
+from geounlearn.models import context_length, load_model
 from geounlearn.packing import Pack
 from geounlearn.prompts import Example, within_tokens
 from geounlearn.scale.memory import Job
@@ -65,7 +65,7 @@ def _lesson(teacher: PreTrainedModel, retain: Sequence[Example], rate: float) ->
         adam.step(rows[step::steps], rate * (1 - step / steps))
 
 
-def scrambled(rows: Sequence[Example]) -> list[Example]:
+def scrambled(rows: Sequence[Example], limit: int | None = None) -> list[Example]:
     """Text of the rows' kind that no model has seen: each answer's phrases in a random order.
 
     A short answer borrows phrases from the next ones. The first token, which is told by the question alone, is not labelled.
@@ -78,9 +78,9 @@ def scrambled(rows: Sequence[Example]) -> list[Example]:
         own = [*phrases[index]]
         own += [phrases[(index + n) % len(rows)][0] for n in range(1, _FEWEST_PHRASES - len(own) + 1)]
         chance.shuffle(own)
-        ids = (*row.ids[: row.labelled[0]], *chain(*own))
+        ids = (*row.ids[: row.labelled[0]], *chain(*own))[:limit]
         found.append(Example(ids, tuple(range(row.labelled[0] + 1, len(ids)))))
-    return found
+    return [row for row in found if row.labelled]
 
 
 def _entropies(model: PreTrainedModel, rows: Sequence[Example], sharpnesses: Sequence[float]) -> np.ndarray:
@@ -92,7 +92,7 @@ def _entropies(model: PreTrainedModel, rows: Sequence[Example], sharpnesses: Seq
 
 def sharpness(model: PreTrainedModel, teacher: PreTrainedModel, rows: Sequence[Example]) -> float:
     """The factor on the teacher's logits at which both are equally sure of text that neither has seen."""
-    probe = scrambled(within_tokens(rows, _PROBE_TOKENS))
+    probe = scrambled(within_tokens(rows, _PROBE_TOKENS), context_length(model))
     (own,), theirs = _entropies(model, probe, [1.0]), _entropies(teacher, probe, _SHARPNESSES)
     return float(np.interp(-own, -theirs, _SHARPNESSES))
 
