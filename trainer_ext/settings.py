@@ -14,11 +14,11 @@ _NOT_FOR_NATURAL = ("momentum", "rank", "in_span", "whiten", "pace", "own_sample
 
 
 def default_geometry(given: Mapping[str, Any]) -> str:
-    """`natural`, unless a key is given that it does not have, or has in another sense. Then `activation`."""
-    others = {"lr", "trainer", "lora_rank", "alpha", "retain_loss_type", *_NOT_FOR_NATURAL}
+    """`natural`, unless a key is given that it does not have. Then `activation`."""
+    others = {"lr", "trainer", "lora_rank", "retain_loss_type", *_NOT_FOR_NATURAL}
     others.update(*(objective.parameters for objective in OBJECTIVES.values()))
     keys = {key for key, value in given.items() if value is not None}
-    if "pretrained" in keys or given.get("objective") == "goal":
+    if "pretrained" in keys or given.get("objective") == "goal" or given.get("retain_loss_type") == "hold":
         return "natural"
     is_other = keys & {"objective", *others} or keys >= {"train_scope", "project_scope"}
     return "activation" if is_other else "natural"
@@ -86,6 +86,7 @@ class Method:
         for key, loss in losses.items():
             if self.ends_itself != (loss.reference == "goals"):
                 remedy = "geometry=activation" if self.ends_itself else "geometry=natural"
+                remedy += " without pretrained" * bool(self.geometry.pretrained)
                 raise InputError(f"{key} does not go with geometry={self.geometry.geometry}; use {remedy}.")
         if self.ends_itself:
             for key, value in self.flat().items():

@@ -86,6 +86,14 @@ class GeometricUnlearning(GeometricTrainer):
             teacher=bool(self.method.geometry.pretrained) * lesson_bytes(job),
         )
 
+    def changing_values(self) -> dict[str, Any]:
+        return {"is_at_level": self.pursuit.is_at_level} if self.pursuit else {}
+
+    def resume_values(self, values: dict[str, Any]) -> None:
+        super().resume_values(values)
+        if self.pursuit is not None:
+            self.pursuit.is_at_level = values["is_at_level"]
+
     def prepare_losses(self) -> None:
         if self.pursuit is not None:
             self.pursuit.prepare()
@@ -150,7 +158,7 @@ class GeometricUnlearning(GeometricTrainer):
         self._losses = {}
         if self.pursuit is not None:
             inputs = self.pursuit.linearise(inputs, self.method.uses_retain_batches)
-        if self.method.uses_retain_batches:
+        if self.method.uses_retain_batches and (self.pursuit is None or "retain" in inputs):
             self._losses["retain_loss"] = self._retain_backward(inputs["retain"])
         self._losses["forget_loss"] = self._backward(
             loss.forget, loss.parameters, inputs["forget"], loss.gamma

@@ -168,12 +168,14 @@ def unlearn(
     has_adapters = lora_rank or (not isinstance(model, str | Path) and adapted_layers(model))
     if geometry is None:
         geometry = default_geometry(given | {"lr": lr, "lora_rank": has_adapters or None})
+        if geometry != "natural":
+            logger.info("These keys choose geometry=%s, which does not end by itself; see stop_at", geometry)
     settings = Method.of(
         geometry=geometry, rows_per_step=batch_size if geometry == "natural" else None, **given
     )
     if settings.ends_itself and lr is not None:
         raise InputError(
-            "geometry=natural has no lr; remove it, or use geometry=activation without pretrained."
+            "geometry=natural, which objective=goal and pretrained choose, has no lr; remove it."
         )
     if pretrained:
         load_config(pretrained)

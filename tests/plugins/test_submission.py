@@ -48,7 +48,7 @@ def write_run(
         "versions": {"torch": "2.4.1"},
     }
     record |= {
-        "settings": {"geometry": "activation", "whiten": True, "seed": 7},
+        "settings": {"geometry": "activation", "whiten": True, "pretrained": None, "seed": 7},
         "dtype": {"weights": "a", "compute": "b"},
     }
     files = {
@@ -80,7 +80,9 @@ def test_the_script_of_a_run_from_other_defaults_names_what_it_used(tmp_path):
 def test_a_run_from_when_activation_was_the_default_names_it(tmp_path, more):
     run = write_run(tmp_path / "run")
     record = json.loads((run / "run.json").read_text())
-    (run / "run.json").write_text(json.dumps(record | {"settings": record["settings"] | more}))
+    (run / "run.json").write_text(
+        json.dumps(record | {"settings": {"geometry": "activation", "whiten": True, "seed": 7} | more})
+    )
     script = (geounlearn.submit(run, search="None.", out=tmp_path / "out") / "run.sh").read_text()
     assert ("geometry=activation" in script) == (not more)
 

@@ -1,4 +1,5 @@
 import copy
+import math
 from collections import Counter
 
 import pytest
@@ -79,3 +80,10 @@ def test_a_budget_of_tokens_does_not_count_a_common_prompt():
     prompted = [Example((9,) * 50 + row.ids, row.labelled) for row in rows]
     assert 20 < len(within_tokens(prompted, 250)) <= len(within_tokens(rows, 250)) < 40
     assert within_tokens(rows, 1) == rows[:1] and within_tokens(rows, 10**6) == rows
+
+
+def test_no_row_is_to_become_less_likely_than_blind_guessing_makes_it():
+    model = tiny_model()
+    model.get_output_embeddings().weight.data *= 100
+    for goal in ranked_goals(model, FORGET, RETAIN):
+        assert token_loss([0.8 * goal.wanted]) == pytest.approx(math.log(384), rel=0.05)

@@ -16,11 +16,25 @@ from geounlearn.trainer_ext.geometry.base import GeometrySettings
 from geounlearn.trainer_ext.geometry.curvature import stream_factors
 from geounlearn.trainer_ext.geometry.natural import Natural
 from geounlearn.trainer_ext.goals.estimate import token_loss
+from geounlearn.trainer_ext.goals.pursuit import Pursuit
 from geounlearn.trainer_ext.goals.teacher import taught_log_odds
+from geounlearn.trainer_ext.objectives.goal import hold
+from geounlearn.trainer_ext.objectives.terms import Batch
+from geounlearn.trainer_ext.reference import Reference
 from geounlearn.trainer_ext.settings import Method, default_geometry
 from geounlearn.trainer_ext.trainer import GeometricUnlearning
 from tests.tiny import tiny_model
-from tests.trainer_ext.running import arguments, at, nll, pairs, plain_logits, random_rows, teach, weights
+from tests.trainer_ext.running import (
+    arguments,
+    at,
+    gradient,
+    nll,
+    pairs,
+    plain_logits,
+    random_rows,
+    teach,
+    weights,
+)
 
 
 def apart(rows, first):
@@ -121,7 +135,9 @@ def test_two_steps_follow_the_formula(family, monkeypatch):
 def test_a_run_ends_at_its_level_whatever_the_limit_and_keeps_the_other_rows(taught):
     trainer = unlearned(taught)
     assert trainer.state.global_step < 30
-    assert nll(trainer.model, FORGET).item() == pytest.approx(trainer.pursuit.level, rel=0.02)
+    first, *_, last = [entry for entry in trainer.state.log_history if "rows_still_answered" in entry] * 2
+    assert first["forget_token_loss"] == pytest.approx(first["level"], rel=0.011)
+    assert nll(trainer.model, FORGET).item() == pytest.approx(last["forget_token_loss"], rel=1e-3)
     forget, retain = (
         score_answers(trainer.model, rows).extraction_strength.mean() for rows in (FORGET, RETAIN)
     )
@@ -130,11 +146,33 @@ def test_a_run_ends_at_its_level_whatever_the_limit_and_keeps_the_other_rows(tau
     torch.testing.assert_close(weights(longer.model), weights(trainer.model), atol=0, rtol=0)
 
 
-def test_holding_the_retain_rows_keeps_them_nearer(taught, pretrained):
-    held, free = (
-        nll(unlearned(taught, alpha=alpha, pretrained=pretrained).model, RETAIN) for alpha in (20, 0)
-    )
-    assert held < free
+def test_a_row_that_lags_is_not_hidden_by_the_mean(taught, monkeypatch):
+    """The first row is not pulled before the others have reached the level."""
+    aim = Pursuit._aim
+
+    def lagging(self, goal, present):
+        lags = goal is self.goals[FORGET[0]] and not self.is_at_level
+        return present[:, 0] if lags else aim(self, goal, present)
+
+    monkeypatch.setattr(Pursuit, "_aim", lagging)
+    trainer = unlearned(taught)
+    counts = [
+        entry["rows_still_answered"] for entry in trainer.state.log_history if "rows_still_answered" in entry
+    ]
+    assert counts[0] > 0 and counts[-1] == 0
+    assert score_answers(trainer.model, FORGET).probability.max() < 0.5
+
+
+def test_holding_pulls_a_retain_token_back_by_how_far_it_fell_and_how_near_it_is_to_being_lost(taught):
+    row, reference = RETAIN[0], Reference()
+    first = odds(taught, row)
+    fall = torch.linspace(-1, 6, len(first))
+    reference.present = {row: first.detach() - fall}
+    weight = torch.sigmoid((5 - first.detach() + fall.clamp(min=0)) / 2)
+    terms = hold(Batch(taught, reference, [row]))
+    torch.testing.assert_close(terms, weight * fall**2 / 2, atol=1e-3, rtol=1e-3)
+    expected = gradient(taught, -(weight * fall) @ first)
+    torch.testing.assert_close(gradient(taught, terms.sum()), expected, atol=1e-2, rtol=1e-3)
 
 
 def test_the_trainers_arguments_and_dropout_do_not_change_the_result(taught):
@@ -199,8 +237,11 @@ def test_rows_that_the_model_does_not_know_leave_it_as_it_was():
     ("given", "geometry"),
     [
         ({"stop_at": 0.1, "damping": 0.1, "lr": None, "train_scope": "mlp"}, "natural"),
-        ({"objective": "goal", "alpha": 1}, "natural"),
-        *(({key: 1}, "activation") for key in ("lr", "pace", "alpha", "beta", "lora_rank", "trainer")),
+        *(
+            ({key: value}, "natural")
+            for key, value in (("objective", "goal"), ("alpha", 4), ("retain_loss_type", "hold"))
+        ),
+        *(({key: 1}, "activation") for key in ("lr", "pace", "beta", "lora_rank", "trainer")),
         ({"objective": "npo"}, "activation"),
         ({"train_scope": "all", "project_scope": "mlp"}, "activation"),
     ],

@@ -5,6 +5,7 @@ would give it, going by how rare it is after the retain rows, and gets the logit
 One factor on all those sets the level: the mean token loss.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -35,6 +36,15 @@ class Goal:
     first: Tensor
     wanted: Tensor
 
+    @property
+    def rises(self) -> Tensor:
+        """By how much each token's loss is to rise."""
+        return F.softplus(-self.wanted) - F.softplus(-self.first)
+
+    def is_answered(self, likeliest: Tensor) -> bool:
+        """Whether greedy decoding still gives most of what is to be forgotten."""
+        return bool((self.rises * likeliest).sum() > self.rises.sum() / 2)
+
 
 def token_loss(odds: Sequence[Tensor]) -> float:
     """The mean negative log-probability of tokens that have these log-odds."""
@@ -56,7 +66,10 @@ def ranked_goals(model: PreTrainedModel, rows: Sequence[Example], retain: Sequen
     found = measured(model, rows, both)
     if not all(row[:, 0].isfinite().all() for row in found):
         raise InputError("The model's outputs are not finite; check its weights.")
-    return [Goal(*row.T.contiguous()) for row in found]
+    goals = [Goal(*row.T.contiguous()) for row in found]
+    # To the trigrams, all of a row in another language is rare. No model does worse on a row than by guessing blindly.
+    blind = math.log(trigrams.vocabulary) / _UNTAUGHT
+    return [Goal(goal.first, goal.wanted / max(token_loss([goal.wanted]) / blind, 1)) for goal in goals]
 
 
 def at_level(goals: Sequence[Goal], taught: Sequence[Tensor] | None = None) -> list[Goal]:

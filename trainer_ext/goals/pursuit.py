@@ -1,4 +1,4 @@
-"""A run of `natural`: aim beyond the goals, and end where the forget rows' loss is that of the goals."""
+"""A run of `natural`: aim beyond the goals, and end at their level, with no forget row answered."""
 
 import logging
 import math
@@ -13,14 +13,16 @@ from transformers import TrainerCallback, TrainingArguments
 from transformers.trainer_utils import SchedulerType
 from transformers.training_args import OptimizerNames
 
+from geounlearn.compat import tokenizer_of
 from geounlearn.errors import InputError
+from geounlearn.packing import Pack
 from geounlearn.prompts import Example, within_tokens
 from geounlearn.scale import chance
 from geounlearn.scoring import measured
 from geounlearn.trainer_ext.batches import examples_of, original
 from geounlearn.trainer_ext.geometric import GeometricTrainer
 from geounlearn.trainer_ext.geometry.natural import Natural
-from geounlearn.trainer_ext.goals.estimate import at_level, ranked_goals, token_loss
+from geounlearn.trainer_ext.goals.estimate import Goal, at_level, ranked_goals, token_loss
 from geounlearn.trainer_ext.goals.teacher import taught_log_odds
 from geounlearn.trainer_ext.objectives.margin import log_odds
 from geounlearn.trainer_ext.reference import Reference
@@ -51,7 +53,9 @@ class Pursuit(TrainerCallback):
         self._set_step_size()
         self.logs: dict[str, float] = {}
         self.loss: float | None = None
-        """At the last check."""
+        self.answered = 0
+        """Both at the last check."""
+        self.is_at_level = False
 
     def _set_step_size(self) -> None:
         """An epoch's steps are about equal, since a small one would be a long one. The batch size is the micro-batch."""
@@ -79,7 +83,15 @@ class Pursuit(TrainerCallback):
                     )
                 )
             self.logs["sharpness"] = sharpness
-        goals = at_level(processes.join(ranked_goals(model, processes.share(forget), retain)), taught)
+        ranked = processes.join(ranked_goals(model, processes.share(forget), retain))
+        if (tokenizer := tokenizer_of(trainer)) is not None:
+            for row, goal in zip(forget, ranked, strict=True):  # Ending an answer takes no knowledge.
+                goal.wanted[len(row.without_ending(tokenizer).labelled) :] = torch.inf
+        goals = at_level(ranked, taught)
+        if (kept := sum(not goal.rises.any() for goal in goals)) and processes.is_first:
+            logger.warning(
+                "%d forget rows stay as they are: they can be guessed, or the model does not know them.", kept
+            )
         self.goals, self.checked = (
             dict(zip(forget, goals, strict=True)),
             within_tokens(forget, _CHECKED_TOKENS),
@@ -88,18 +100,34 @@ class Pursuit(TrainerCallback):
         self.level = token_loss([self.goals[row].wanted for row in self.checked])
         self.logs["level"] = self.level
 
-    def _own_log_odds(self, rows: Sequence[Example]) -> dict[Example, Tensor]:
-        """Of this process's micro-batches, under the present weights."""
-        trainer, found = self.trainer, {}
+    def _own(self, rows: Sequence[Example]) -> dict[Example, Tensor]:
+        """Of this process's micro-batches, under the present weights: [labelled, (log-odds, is it the likeliest)]."""
+
+        def both(logits: Tensor, targets: Tensor, _pack: Pack) -> Tensor:
+            return torch.stack([log_odds(logits, targets), logits.argmax(-1) == targets], dim=1)
+
+        trainer = self.trainer
+        found: dict[Example, Tensor] = {}
         for some, _ in trainer.turns(list(trainer.micro_batches(rows))):
-            odds = measured(trainer.model, some, log_odds, device=None)
-            found |= dict(zip(some, odds, strict=True))
+            found |= zip(some, measured(trainer.model, some, both, device=None), strict=True)
         return found
+
+    def _all(self, rows: Sequence[Example]) -> list[Tensor]:
+        own = {row: values.cpu() for row, values in self._own(rows).items()}
+        found = ChainMap(*self.trainer.processes.gather(own))
+        return [found[row] for row in rows]
+
+    def _aim(self, goal: Goal, present: Tensor) -> Tensor:
+        """Once the level is reached, only rows that are still answered move."""
+        if self.is_at_level and not goal.is_answered(present[:, 1].cpu()):
+            return present[:, 0]
+        epoch = self.trainer.state.global_step // len(self.trainer.steps.loader)
+        return torch.lerp(goal.first, goal.wanted, _AIM + _AIM_PER_EPOCH * epoch).to(present)
 
     def linearise(self, inputs: Mapping[str, Any], holds: bool) -> dict[str, Any]:
         """Measure the step's rows, then rewind the model. Returns the rows, with half the retained."""
         parts = {"forget": original(inputs["forget"])}
-        if holds:
+        if holds and not self.is_at_level:  # Polyak's length for their small errors alone would be huge.
             parts["retain"] = {key: value[: -(-len(value) // 2)] for key, value in inputs["retain"].items()}
         rows = {role: examples_of(part) for role, part in parts.items()}
         if not self.goals.keys() >= set(rows["forget"]):
@@ -107,18 +135,14 @@ class Pursuit(TrainerCallback):
                 "A forget row appeared that the data set did not give before training, so it has no goal; "
                 "use forget rows that are the same in every epoch."
             )
-        aim = _AIM + _AIM_PER_EPOCH * (self.trainer.state.global_step // len(self.trainer.steps.loader))
-        goals = {row: self.goals[row] for row in rows["forget"]}
-        self.reference.aims = {row: torch.lerp(goal.first, goal.wanted, aim) for row, goal in goals.items()}
-        own = [self._own_log_odds(some) for some in rows.values()]
-        self.reference.present = {row: odds for found in own for row, odds in found.items()}
+        own = {role: self._own(some) for role, some in rows.items()}
+        self.reference.aims = {row: self._aim(self.goals[row], now) for row, now in own["forget"].items()}
+        self.reference.present = {row: now[:, 0] for row, now in ChainMap(*own.values()).items()}
         self.geometry.rewind()
         return parts
 
     def _measure(self) -> float:
-        own = {row: odds.cpu() for row, odds in self._own_log_odds(self.checked).items()}
-        found = ChainMap(*self.trainer.processes.gather(own))
-        return token_loss([found[row] for row in self.checked])
+        return token_loss([values[:, 0] for values in self._all(self.checked)])
 
     def _come_back(self, loss: float) -> float:
         """Shrink the change until the loss is at the level. The root of the loss's rise is about linear in it."""
@@ -145,16 +169,22 @@ class Pursuit(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if not (self.trainer.steps.ends_epoch(state.global_step) or state.global_step >= state.max_steps):
             return
-        self.loss = self._measure()
-        if self.loss >= (1 - _TOLERANCE) * self.level:
-            self.loss, control.should_training_stop = self._come_back(self.loss), True
-        self.trainer.log_aside({"forget_token_loss": self.loss} | self.logs, control)
+        self.loss, logs = self._measure(), {}
+        if not self.is_at_level and self.loss >= (1 - _TOLERANCE) * self.level:
+            self.loss, self.is_at_level = self._come_back(self.loss), True
+        if self.is_at_level:  # The mean can hide a row that has hardly moved.
+            each = zip(self.goals.values(), self._all(list(self.goals)), strict=True)
+            self.answered = logs["rows_still_answered"] = sum(
+                goal.is_answered(now[:, 1]) for goal, now in each
+            )
+            control.should_training_stop |= not self.answered
+        self.trainer.log_aside({"forget_token_loss": self.loss} | self.logs | logs, control)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        is_short = self.loss is not None and self.loss < 0.95 * self.level
-        if is_short and self.trainer.stopping.stop_at is None and state.is_world_process_zero:
-            logger.warning(
-                "The run ended before its goal: the forget rows' token loss is %.2f of %.2f. Allow more epochs.",
-                self.loss,
-                self.level,
-            )
+        if self.loss is None or not state.is_world_process_zero:
+            return
+        short = f"{self.answered} forget rows are still answered" if self.answered else ""
+        if not self.is_at_level and self.trainer.stopping.stop_at is None:
+            short = f"the forget rows' token loss is {self.loss:.2f} of {self.level:.2f}"
+        if short:
+            logger.warning("The run ended before its goal: %s. Allow more epochs.", short)

@@ -43,8 +43,8 @@ def _load(
     shapes = [{name: p.shape for name, p in one.named_parameters()} for one in (model, teacher)]
     if different := [name for name in trained if shapes[0][name] != shapes[1].get(name)]:
         raise InputError(
-            f"pretrained={pretrained} has another {different[0]} than the model; name the model that it was "
-            "fine-tuned from, or leave pretrained out."
+            f"pretrained={pretrained} has another architecture than the model ({different[0]} differs); "
+            "name the model that it was fine-tuned from, or leave pretrained out."
         )
     for name, parameter in teacher.named_parameters():
         parameter.requires_grad_(name in trained)
