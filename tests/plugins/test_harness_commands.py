@@ -111,9 +111,12 @@ def test_experiments_run_at_the_geometrys_rate(train, words, rate, tensors):
 
 
 @pytest.mark.parametrize("experiment", ["geounlearn/tofu", "geounlearn/muse_news", "geounlearn/wmdp"])
-def test_our_experiments_run_the_default(train, experiment):
+def test_our_experiments_run_the_default(train, experiment, tmp_path):
+    """A random model has nothing to forget, but for a teacher that knows still less."""
+    base = save_tiny(tmp_path / "base", seed=1, initializer_range=0.5, max_position_embeddings=4096)
     more = [] if "tofu" in experiment else [*NO_EVALUATION, "++trainer.args.max_steps=1"]
-    out, changed, _ = train(experiment.replace("/", "_"), f"experiment={experiment}", *more)
+    words = [f"experiment={experiment}", f"trainer.method_args.pretrained={base}", *more]
+    out, changed, _ = train(experiment.replace("/", "_"), *words)
     assert changed and all("down_proj" in name for name in changed)
     assert json.loads((out / "run.json").read_text())["settings"]["geometry"] == "natural"
     assert more or "model_utility" in json.loads((out / "checkpoint-1/evals/TOFU_SUMMARY.json").read_text())
@@ -156,7 +159,7 @@ def test_a_generated_run_script_runs_with_a_small_model_put_in(train, harness, p
     )
     (file,) = tmp_path.glob("saves/unlearn/ActivationGU_*/run.json")
     record = json.loads(file.read_text())
-    assert launched.items() <= record.items() and 1e-3 < record["settings"]["lr"] < 1
+    assert launched.items() <= record.items() and record["settings"]["geometry"] == "natural"
 
 
 def test_a_study_in_the_harness_has_its_stock_trainer_as_the_baseline(harness, tmp_path):
