@@ -50,7 +50,7 @@ def _run(axes: Axes, run: pd.DataFrame, start: pd.DataFrame, in_study: bool) -> 
         style |= {"color": colour, "ls": "-" if plain else "--", "mfc": colour if plain else "white"}
         if geometry == "natural":  # One point, with no path to it.
             style |= {
-                "label": f"{style['label']} (the default)" if plain else method,
+                "label": f"{style['label']} (default)" if plain else method,
                 "ms": 9,
                 "ls": "",
                 "zorder": 6,
@@ -133,7 +133,7 @@ def draw(comparisons: Sequence[Comparison], out: Path) -> None:
             order = sorted(legend, key=lambda label: label[0].isupper())
             handles = [legend[label] for label in order]
             figure.legend(
-                handles, order, loc="outside upper center", ncols=3 if columns == 1 else 5, frameon=False
+                handles, order, loc="outside upper center", ncols=3 if columns == 1 else 4, frameon=False
             )
         for suffix in ("png", "pdf"):
             figure.savefig(out / f"pareto.{suffix}", dpi=220)
