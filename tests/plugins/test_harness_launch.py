@@ -99,7 +99,7 @@ def test_the_default_runs_with_a_pretrained_model(launch, tmp_path):
         f"trainer.method_args.pretrained={base}",
         "trainer.method_args.rows_per_step=4",
     ]
-    out = launch("natural", *words, "eval=quantize", "trainer.args.eval_on_start=false")
+    out = launch("natural", *words, "trainer.args.eval_strategy=no", "trainer.args.eval_on_start=false")
     assert any("sharpness" in entry for entry in json.loads((out / "run.json").read_text())["log"])
     assert distance(saved(out), launch.initial) > 1e-4
 
