@@ -12,7 +12,6 @@ Under LoRA the adapter's first matrix is B·Q, with B from its random start, so 
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -55,14 +54,8 @@ class Activation(OnLinearLayers):
         return trained, {name: p for name, p in candidates.items() if FIRST_OF_ADAPTER.search(name)}
 
     def with_memory(self, job: Job) -> Job:
-        """The inversion holds four float64 matrices."""
-        squares = [known.width**2 for known in self.inputs]
-        return replace(
-            job,
-            covariances=int(min(4 * sum(squares), max(1e9 * self.settings.covariance_gb, 4 * max(squares)))),
-            inversion=32 * max(squares),
-            separate=sum(parameter.numel() for parameter in self.projected.values()),
-            projectors=job.compute_size * sum(squares),
+        return self.with_matrices(
+            job, [known.width for known in self.inputs], 1e9 * self.settings.covariance_gb
         )
 
     def prepare(self, optimizer: Optimizer, retain: Callable[[], Sequence[Example]], launch: Launch) -> None:

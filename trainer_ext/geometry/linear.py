@@ -1,6 +1,8 @@
 """What the geometries share that train a change to the weights of linear layers, in place of the weights."""
 
 import re
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -9,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from geounlearn.errors import InputError
 from geounlearn.models import LINEAR_LAYERS
 from geounlearn.scale.backend import Backend
+from geounlearn.scale.memory import Job
 from geounlearn.trainer_ext.geometry.base import Geometry, GeometrySettings
 from geounlearn.trainer_ext.geometry.moments import Input, distinct_inputs
 from geounlearn.trainer_ext.geometry.owners import Owners
@@ -65,6 +68,17 @@ class OnLinearLayers(Geometry):
     @cached_property
     def inputs(self) -> list[Input]:
         return distinct_inputs(self.model, self.layers)
+
+    def with_matrices(self, job: Job, widths: Sequence[int], budget: float) -> Job:
+        """With a square matrix of each width, gathered `budget` bytes at a time. An inversion holds four in float64."""
+        squares = [width**2 for width in widths]
+        return replace(
+            job,
+            covariances=int(min(4 * sum(squares), max(budget, 4 * max(squares)))),
+            inversion=32 * max(squares),
+            separate=sum(parameter.numel() for parameter in self.projected.values()),
+            projectors=job.compute_size * sum(squares),
+        )
 
     def start(self, backend: Backend) -> None:
         super().start(backend)

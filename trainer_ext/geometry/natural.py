@@ -59,16 +59,9 @@ class Natural(OnLinearLayers):
         ]
 
     def with_memory(self, job: Job) -> Job:
-        """The inversion holds four float64 matrices."""
-        sides = [side**2 for parameter in self.projected.values() for side in parameter.shape]
-        return replace(
-            job,
-            covariances=int(min(4 * sum(sides), max(1.1e9 * self.settings.covariance_gb, 4 * max(sides)))),
-            inversion=32 * max(sides),
-            separate=sum(parameter.numel() for parameter in self.projected.values()),
-            projectors=job.compute_size * sum(sides),
-            optimizer_size=0,
-        )
+        """The budget counts A alone, and S comes on top."""
+        widths = [side for parameter in self.projected.values() for side in parameter.shape]
+        return replace(self.with_matrices(job, widths, 1.1e9 * self.settings.covariance_gb), optimizer_size=0)
 
     def prepare(self, optimizer: Optimizer, retain: Callable[[], Sequence[Example]], launch: Launch) -> None:
         self.projectors, self._scales = Owners(self.inputs, launch.holders, self.compute_dtype), {}
