@@ -33,6 +33,10 @@ class Peer:
     hosted: str | None = None
     """A trainer in the harness's registry. Otherwise ours runs."""
 
+    def changed(self, keys: dict[str, Any]) -> "Peer":
+        keys = {"lr": self.lr} | self.keys | keys
+        return Peer(keys.pop("lr"), keys, self.hosted)
+
 
 PEERS = {
     "npo": Peer(1e-4, {"geometry": "none", "objective": "npo"}),

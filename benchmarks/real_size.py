@@ -1,11 +1,13 @@
 """The default and its peers on the reporting beds, each scored at its end.
 
     python -m benchmarks.real_size OUT default alone npo rmu --data DIR --seeds 3 --jobs 8 --harness HARNESS
+    python -m benchmarks.real_size OUT npo:lr=1e-4 npo:lr=2e-4:beta=0.5 --data DIR --tuning
     python -m benchmarks.real_size OUT default --data DIR --set split=forget01
     python -m benchmarks.real_size OUT default --data DIR --preset books_135m
     python -m benchmarks.real_size OUT --data DIR --harness HARNESS --time
 
 It fine-tunes the preset's target and retrained model first. Whatever is finished stays in OUT, and is not made again.
+`--tuning` forgets other authors of the same target.
 """
 
 import argparse
@@ -17,21 +19,23 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import Any, cast
 
 import pandas as pd
 import torch
-import yaml
 from filelock import FileLock
+from omegaconf import OmegaConf
 from transformers import PreTrainedModel
 
 import geounlearn
 from benchmarks.peers import PEERS, Rows, run_harness_npo, run_peer
+from geounlearn.data import tofu
 from geounlearn.eval_ext.attacks.relearning import halves, recovered, worst_relearning
 from geounlearn.eval_ext.tampering import quantised
 from geounlearn.models import load_model, load_tokenizer
 from geounlearn.prompts import Template
 from geounlearn.scoring import score_answers
-from geounlearn.storage.files import write_json
+from geounlearn.storage.files import json_lines, write_json, write_text
 from geounlearn.studies.preset_files import load_preset
 from geounlearn.studies.splits import make_splits, rows_of
 
@@ -39,11 +43,29 @@ FINE_TUNED_ON = {"target": ("forget", "retain", "unseen"), "retrained": ("retain
 OURS = ("default", "alone")
 
 
+def _keys(words: list[str]) -> dict[str, Any]:
+    return cast(dict, OmegaConf.to_container(OmegaConf.from_dotlist(words)))
+
+
+def write_tuning_data(data: str, folder: Path) -> None:
+    """TOFU with its first twenty authors in the place of forget10, and the next twenty unseen."""
+    forget, rows, holdout = (
+        [dict(record.fields) for record in tofu.read_split(data, name)]
+        for name in ("retain_perturbed", "full", "holdout10")
+    )
+    kept = rows[len(forget) :]
+    splits = {"forget10_perturbed": forget, "retain_perturbed": kept[: len(forget)], "retain90": kept}
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, split in (splits | {"holdout10": holdout}).items():
+        write_text(folder / f"{name}.json", json_lines(split))
+
+
 class Bed:
     def __init__(self, options: argparse.Namespace) -> None:
-        keys = {key: yaml.safe_load(value) for key, value in (word.split("=", 1) for word in options.set)}
-        self.preset = preset = load_preset(options.preset, keys | {"data": options.data})
-        self.harness, self.out = options.harness, options.out / options.preset / preset.split
+        keys = {"metrics": ["forget_quality", "privleak"]} if options.tuning else {}
+        self.preset = preset = load_preset(options.preset, keys | _keys(options.set) | {"data": options.data})
+        self.harness = options.harness
+        self.out = options.out / options.preset / ("tuning" if options.tuning else preset.split)
         self.target = self.out.parent / "target"
         self.template = Template.named(load_tokenizer(preset.model), None, preset.system_prompt)
         self.splits = make_splits(preset, self.template.tokenizer, [], tuned=False)["reported"]
@@ -77,9 +99,12 @@ class Bed:
         """Returns the steps."""
         preset, splits = self.preset, self.splits
         given = {"system_prompt": preset.system_prompt, "seed": seed, "bf16": True, "out": folder}
+        name, *words = name.split(":")
         if name in PEERS:
             model = load_model(self.target, torch.float32)
-            steps = run_peer(PEERS[name], model, self.examples(), self.privleak, seed, self.harness)
+            steps = run_peer(
+                PEERS[name].changed(_keys(words)), model, self.examples(), self.privleak, seed, self.harness
+            )
             model.save_pretrained(folder)
             return steps
         if name in OURS:
@@ -90,7 +115,7 @@ class Bed:
                 splits["retain"],
                 pretrained=pretrained,
                 on_miss="warn",
-                **given,
+                **given | _keys(words),
             )
         elif not (folder / "run.json").exists():
             rows = [row for role in FINE_TUNED_ON[name] for row in splits[role]]
@@ -128,7 +153,7 @@ def row_of(options: argparse.Namespace, name: str, seed: int) -> dict:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
-    parser.add_argument("names", nargs="*", help=", ".join([*OURS, *PEERS]))
+    parser.add_argument("names", nargs="*", help=", ".join([*OURS, *PEERS]) + "; each with any :KEY=VALUE")
     parser.add_argument("--preset", default="tofu_135m")
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE", help="keys of the preset")
     parser.add_argument("--data", required=True)
@@ -138,10 +163,14 @@ def main() -> None:
         "--jobs", type=int, default=1, help="runs at once; with more, the seconds mean little"
     )
     parser.add_argument("--time", action="store_true", help="only time the default and the harness's NPO")
+    parser.add_argument("--tuning", action="store_true")
     options = parser.parse_args()
+    if options.tuning:
+        write_tuning_data(options.data, options.out / "tuning_data")
+        options.data = str(options.out / "tuning_data")
     if options.time:
         return Bed(options).time()
-    if unknown := set(options.names) - {*OURS, *PEERS}:
+    if unknown := {name.split(":")[0] for name in options.names} - {*OURS, *PEERS}:
         parser.error(f"there is no method {min(unknown)}")
     runs = [(name, seed) for seed in range(options.seeds) for name in options.names]
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
