@@ -43,7 +43,7 @@ from geounlearn.training.precision import computes_in_bf16
 from geounlearn.training.settings import Schedule
 from geounlearn.training.sizing import job_of
 
-GEOMETRIES = ("none", "paper", "step", "activation")
+GEOMETRIES = ("none", "paper", "step", "activation", "natural")
 LINEAR = {"train_scope": "linear"}
 # Title -> (the peers, their scope, our settings by name)
 ALONE = {
@@ -109,15 +109,17 @@ def measure(options: argparse.Namespace, peer: str | None, settings: dict[str, A
     rows = ForgetRetainRows(forget, retain[:: len(retain) // options.retain_rows][: options.retain_rows])
     torch.manual_seed(0)
     batches = [[rows[int(i)] for i in some] for some in torch.randperm(len(rows)).split(options.batch_size)]
-    full = [batch for batch in batches if len(batch) == options.batch_size] * (
-        options.warm_up + options.steps
-    )
+    count = options.warm_up + options.steps + 1  # The last step ends the epoch, and `natural` checks there.
+    full = [batch for batch in batches if len(batch) == options.batch_size] * count
+    is_natural = settings.get("geometry") == "natural"
+    if is_natural:
+        settings = settings | {"objective": "goal", "rows_per_step": options.batch_size}
     endings = [
         {role: {key: row[key][-3:] for key in row} for role, row in rows[index].items()}
-        for index in range(options.short_steps)
+        for index in range(options.short_steps * (not is_natural))
     ]
     order = [item for item in endings for _ in range(options.batch_size)]
-    order += [item for batch in full[: options.warm_up + options.steps] for item in batch]
+    order += [item for batch in full[:count] for item in batch]
     half = options.bf16 or computes_in_bf16()
     model, clock = model_of(options, torch.bfloat16 if half else torch.float32), Clock()
     with tempfile.TemporaryDirectory() as folder:
@@ -125,6 +127,7 @@ def measure(options: argparse.Namespace, peer: str | None, settings: dict[str, A
         args = training_arguments(
             Schedule(lr=1e-5, epochs=1, **sizes), Path(folder), remove_unused_columns=False
         )
+        args.learning_rate = None if is_natural else args.learning_rate
         args.bf16, args._n_gpu = half, min(args.n_gpu, 1)
         args.logging_strategy, args.logging_steps = "steps", options.log_every
         data = InOrder(order, rows)
@@ -153,7 +156,7 @@ def measure(options: argparse.Namespace, peer: str | None, settings: dict[str, A
     job = getattr(trainer, "expected", None) or job_of(model, [], args.train_batch_size)
     padded = [part["input_ids"].shape[1] for part in collate(order[-options.batch_size :]).values()]
     return Measured(
-        statistics.mean(steps[-options.steps :]), clock.ticks[0] - start, job, statistics.mean(padded)
+        statistics.mean(steps[-options.steps - 1 : -1]), clock.ticks[0] - start, job, statistics.mean(padded)
     )
 
 
