@@ -52,7 +52,12 @@ class _Counter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         if func.overloadpacket in (aten.item, aten.is_nonzero, aten._local_scalar_dense) and args[0].is_meta:
-            return True  # transformers asks whether the positions are those of one sequence.
+            # transformers asks whether the positions are those of one sequence. An integer is an error code.
+            return args[0].dtype == torch.bool or args[0].is_floating_point()
+        if func is aten._to_copy.default and args[0].is_meta and str(kwargs.get("device")) == "cpu":
+            return (
+                torch.eye(len(args[0]), dtype=args[0].dtype) + 0.5
+            )  # `step` solves for its Gram matrix there.
         result, kind = func(*args, **kwargs or {}), func.overloadpacket
         tensors = [x for x in tree_leaves((args, result)) if isinstance(x, Tensor)]
         if func.is_view or kind is aten._unsafe_view or not tensors:

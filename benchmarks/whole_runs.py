@@ -9,7 +9,7 @@ Both sides compute in bfloat16 with PyTorch's fused attention. NPO's optimiser, 
 
 import argparse
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import product
@@ -69,6 +69,13 @@ def tasks(data: str) -> dict[str, Task]:
     }
 
 
+def padded_loss(model: PreTrainedModel, rows: Sequence[Example]) -> torch.Tensor:
+    batch = collate([as_item(row) for row in rows])
+    return model(
+        **{key: batch[key].to(model.device) for key in ("input_ids", "labels")}, use_cache=False
+    ).loss
+
+
 def npo(model: PreTrainedModel, task: Task) -> Passes:
     """A padded pass of the reference on the forget rows, and one each way on both roles."""
     model.requires_grad_(True)
@@ -76,9 +83,7 @@ def npo(model: PreTrainedModel, task: Task) -> Passes:
     count = len(sample) // task.peer_batch
     times = task.peer_epochs * task.forget / len(sample)
     for start in range(count):
-        batch = collate([as_item(row) for row in sample[start::count]])
-        given = {key: batch[key].to(model.device) for key in ("input_ids", "labels")}
-        loss = partial(lambda given: model(**given, use_cache=False).loss, given)
+        loss = partial(padded_loss, model, sample[start::count])
         yield times, torch.no_grad()(loss)
         yield 2 * times, lambda loss=loss: loss().backward()
 
@@ -113,7 +118,7 @@ def default(model: PreTrainedModel, task: Task, epochs: int) -> Passes:
     yield steps * len(inputs), lambda: F.linear(left, F.linear(right, weight))
 
 
-def _model(config: PretrainedConfig, device: torch.device | str, dtype: torch.dtype) -> PreTrainedModel:
+def model_on(config: PretrainedConfig, device: torch.device | str, dtype: torch.dtype) -> PreTrainedModel:
     with torch.device(device):
         return AutoModelForCausalLM.from_config(config, **dtype_argument(dtype))
 
@@ -139,10 +144,10 @@ def main() -> None:
     for shape, name in product(options.shapes, options.tasks):
         config, task = SHAPES.get(shape) or AutoConfig.from_pretrained(shape), tasks(options.data)[name]
         sides = partial(default, task=task, epochs=options.epochs), partial(npo, task=task)
-        found = [total(side(_model(config, "meta", dtype)), count) / (1e15, 1e12, 1) for side in sides]
+        found = [total(side(model_on(config, "meta", dtype)), count) / (1e15, 1e12, 1) for side in sides]
         pairs = list(zip(*found, strict=True))
         if options.timed:
-            pairs.append(tuple(total(side(_model(config, device, dtype)), timed) for side in sides))
+            pairs.append(tuple(total(side(model_on(config, device, dtype)), timed) for side in sides))
         print(shape, name, *(f"{a:8.3g} /{b:8.3g} = {a / b:.2f}" for a, b in pairs), flush=True)
 
 

@@ -82,18 +82,18 @@ def with_defaults(
     return args, method_args
 
 
+def is_large(args: TrainingArguments, parameters: int) -> bool:
+    """Whether a model's GPUs have no memory to spare when all of it trains."""
+    if args.device.type != "cuda":
+        return False
+    memory = args.world_size * torch.cuda.get_device_properties(args.device).total_memory
+    return _TRAINING_BYTES * parameters > memory
+
+
 def with_optimiser(args: TrainingArguments, parameters: int) -> TrainingArguments:
-    """The harness's paged AdamW in place of our configs' fused one, where the model is large for its GPUs."""
-    if (
-        args.device.type != "cuda"
-        or args.optim != OptimizerNames.ADAMW_TORCH_FUSED
-        or _typed("trainer.args.optim")
-    ):
-        return args
-    if (
-        _TRAINING_BYTES * parameters
-        > args.world_size * torch.cuda.get_device_properties(args.device).total_memory
-    ):
+    """The harness's paged AdamW in place of our configs' fused one, for a large model."""
+    is_ours = args.optim == OptimizerNames.ADAMW_TORCH_FUSED and not _typed("trainer.args.optim")
+    if is_ours and is_large(args, parameters):
         args = copy.copy(args)
         args.optim = OptimizerNames.PAGED_ADAMW
     return args

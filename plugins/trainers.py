@@ -16,6 +16,7 @@ from geounlearn.extensions import load_plugins
 from geounlearn.plugins.evaluating import WithEvaluators, own_keys
 from geounlearn.plugins.experiments import (
     KEY_NAMES,
+    is_large,
     is_stock,
     stock_method_args,
     with_defaults,
@@ -125,7 +126,8 @@ def GeometricUnlearning(args: TrainingArguments, **keywords: Any) -> Trainer:
         settings = made.method.flat()
     if args.learning_rate is None and not made.geometry.ends_itself:
         made.add_callback(_LogLearningRate(settings["geometry"]))
-    if made.geometry.ends_itself and is_stock("trainer.args.per_device_train_batch_size"):
+    has_room = made.geometry.ends_itself or not is_large(args, host["model"].num_parameters())
+    if not name and has_room and is_stock("trainer.args.per_device_train_batch_size"):
         made.fill_micro_batches()
     made.key_names = KEY_NAMES
     made.add_callback(WriteRecord(made, settings))

@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from geounlearn import InputError
+from geounlearn.plugins import trainers
 from geounlearn.plugins.experiments import with_defaults, with_optimiser
-from tests.trainer_ext.running import arguments
+from tests.tiny import tiny_model
+from tests.trainer_ext.running import arguments, pairs
 
 TOFU = "open-unlearning/tofu_Llama-3.2-1B-Instruct_full"
 
@@ -40,3 +42,20 @@ def test_a_model_that_is_large_for_its_gpus_gets_the_harnesss_paged_optimiser(
     monkeypatch.setattr("torch.cuda.get_device_properties", lambda _: SimpleNamespace(total_memory=85e9))
     args = SimpleNamespace(device=torch.device("cuda"), optim="adamw_torch_fused", world_size=gpus)
     assert with_optimiser(args, 1e9 * billions).optim == optim
+
+
+@pytest.mark.parametrize(
+    ("geometry", "stock", "large", "rows"),
+    [
+        ("paper", True, False, 4),
+        ("paper", True, True, 1),
+        ("paper", False, False, 1),
+        ("natural", True, True, 8),
+    ],
+)
+def test_the_stock_micro_batches_grow_where_there_is_room(geometry, stock, large, rows, monkeypatch):
+    monkeypatch.setattr(trainers, "is_stock", lambda _: stock)
+    monkeypatch.setattr(trainers, "is_large", lambda *_: large)
+    args = arguments(per_device_train_batch_size=1, gradient_accumulation_steps=4, learning_rate=None)
+    made = trainers.GeometricUnlearning(args, model=tiny_model(), train_dataset=pairs(), geometry=geometry)
+    assert made.micro_batch_size == rows

@@ -1,6 +1,7 @@
 """The mathematics of `paper` and `step`, on arbitrary gradients and metrics."""
 
 import itertools
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -158,3 +159,13 @@ def test_the_metric_is_on_the_parameters_device_when_the_state_is_paged():
     optimizer = torch.optim.AdamW([parameter])
     optimizer.state[parameter] = {"state2": torch.ones(4), "step": 1}
     assert OptimizerMetric(optimizer).diagonal(parameter, slice(0, 2)).device == parameter.device
+
+
+def test_a_combination_of_a_bfloat16_history_survives_terms_that_cancel():
+    source = torch.Generator().manual_seed(0)
+    first, difference = torch.randn(2, 4000, generator=source)
+    u = torch.stack([first, first + difference / 30]).bfloat16()
+    c = torch.tensor([30.123, -30.0456], dtype=torch.float64)
+    found = history.HistoryGeometry.combination(SimpleNamespace(dtype=torch.float32), u, c, slice(None))
+    exact = c @ u.double()
+    assert (found - exact).norm() < 0.004 * exact.norm() < ((c.bfloat16() @ u) - exact).norm() / 10

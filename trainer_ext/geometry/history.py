@@ -103,14 +103,22 @@ class HistoryGeometry(Geometry):
         size = len(history) + 1
         gram = history.new_zeros(size, size, dtype=torch.float64)
         for part in parts(shard.weight):
-            h = self.diagonal(shard, history, part)
-            whitened = torch.cat([history[:, part].to(self.dtype), vector(part, h)[None]]).mul_(h.sqrt())
+            h, rows = self.diagonal(shard, history, part), history[:, part]
+            whitened, root = rows.new_empty(size, rows.shape[1], dtype=self.dtype), h.sqrt().view(-1)
+            torch.mul(rows, root, out=whitened[:-1])
+            torch.mul(vector(part, h), root, out=whitened[-1])
             gram += whitened @ whitened.T
         return gram.to(self.backend.device)
 
     def combination(self, history: Tensor, coefficients: Tensor, part: slice) -> Tensor:
-        """A part of U·c."""
-        return coefficients.to(history.device, self.dtype) @ history[:, part].to(self.dtype)
+        """A part of U·c. Its terms can cancel, so beside a bfloat16 U, c is a rounded value and a remainder."""
+        exact = coefficients.to(history.device)
+        rounded = exact.to(history.dtype)
+        if history.dtype == self.dtype:
+            return rounded @ history[:, part]
+        return (torch.stack([rounded, (exact - rounded).to(rounded)]) @ history[:, part]).sum(
+            0, dtype=self.dtype
+        )
 
     def remember_weights(self) -> None:
         self._before = [shard.weight.detach().flatten().clone() for shard in self.shards]

@@ -101,10 +101,13 @@ class Natural(OnLinearLayers):
 
     def prepare(self, optimizer: Optimizer, retain: Callable[[], Sequence[Example]], launch: Launch) -> None:
         self.schedule.prepare()  # Before the factors take their memory.
+        self.prepare_factors(retain(), launch)
+
+    def prepare_factors(self, retain: Sequence[Example], launch: Launch) -> None:
         self.projectors = Owners(self.inputs, launch.shard_group, self.compute_dtype)
         self._scales: dict[str, float] = {}
         tokens = max(known.tokens for known in self.inputs)
-        rows, damping = within_tokens(retain(), tokens), self.settings.damping
+        rows, damping = within_tokens(retain, tokens), self.settings.damping
         for found in stream_factors(
             self.model, self.inputs, rows, self.settings.covariance_gb, launch.processes
         ):
