@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import runpy
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -39,6 +41,45 @@ CPU_OVERRIDES = {
 def quoted(value: object) -> str:
     """Any text as one value in Hydra's override grammar."""
     return QuotedString(str(value).replace("${", "\\${"), Quote.single).with_quotes()
+
+
+def hydra_value(value: Any) -> str:
+    """A setting as a command line of Hydra's, or of ours, reads it back."""
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{key}:{hydra_value(inner)}" for key, inner in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(hydra_value, value))}]"
+    if not isinstance(value, str):
+        return json.dumps(value)
+    is_word = re.fullmatch(r"[A-Za-z_/][\w./-]*", value, re.ASCII)
+    return (
+        value if is_word and value.lower() not in ("true", "false", "null", "inf", "nan") else quoted(value)
+    )
+
+
+def run_logged(what: str, command: Sequence[str], cwd: Path, log: Path, **variables: str) -> None:
+    """Its standard input stays open while we live, so that it can tell when we have been killed."""
+    streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with (
+        log.open("w", encoding="utf-8") as file,
+        subprocess.Popen(command, cwd=cwd, env=os.environ | variables, stdout=file, **streams) as process,
+    ):
+        status = process.wait()
+    if status:
+        lines = log.read_text(encoding="utf-8", errors="replace").splitlines()
+        said = (
+            line
+            for line in reversed(lines)
+            if re.search("Error|Exception", line) and "ChildFailed" not in line
+        )
+        raise InputError(f"{what} failed ({next(said, f'status {status}').strip()}); see {log}.")
+
+
+def run_script(command: Sequence[str]) -> None:
+    """A script of the harness with its arguments, in this process."""
+    sys.argv, sys.dont_write_bytecode = list(command), True
+    sys.path.insert(0, str(Path(command[0]).parent))
+    runpy.run_path(command[0], run_name="__main__")
 
 
 def model_overrides(model: str | Path) -> list[str]:
@@ -86,26 +127,22 @@ class Checkout:
                 )
         return cls(home)
 
-    def command(self, script: str, arguments: Sequence[str]) -> list[str]:
-        """`src/<script>.py` with this Python. Nothing is written in the checkout."""
+    def command(self, script: str, arguments: Sequence[str], through: Sequence[str] = ()) -> list[str]:
+        """`src/<script>.py` with this Python, or after the words `through`. Nothing is written in the checkout."""
         import torch
 
         options = [word for word in arguments if word.startswith("-")]
         overrides = [word for word in arguments if not word.startswith("-")]
         on_cpu = [] if torch.cuda.is_available() else CPU_OVERRIDES[script]
-        return [sys.executable, "-B", str(self.home / "src" / f"{script}.py"), *options, *on_cpu, *overrides]
+        start = through or [sys.executable, "-B"]
+        return [*start, str(self.home / "src" / f"{script}.py"), *options, *on_cpu, *overrides]
 
-    def run(self, script: str, arguments: Sequence[str], cwd: Path, log: Path) -> list[str]:
+    def run(
+        self, script: str, arguments: Sequence[str], cwd: Path, log: Path, through: Sequence[str] = ()
+    ) -> list[str]:
         """Returns the command."""
-        command = self.command(script, arguments)
+        command = self.command(script, arguments, through)
         # datasets caches a local data set by its name, whatever the files hold.
-        environment = os.environ | {"HF_DATASETS_CACHE": str(cwd.resolve() / "datasets-cache")}
-        with log.open("w", encoding="utf-8") as file:
-            done = subprocess.run(command, cwd=cwd, env=environment, stdout=file, stderr=subprocess.STDOUT)
-        if done.returncode:
-            lines = log.read_text(encoding="utf-8", errors="replace").splitlines()
-            cause = next(
-                (line for line in reversed(lines) if "Error" in line or "Exception" in line), "no message"
-            )
-            raise InputError(f"The harness's {script}.py failed ({cause.strip()}); see {log}.")
+        cache = str(cwd.resolve() / "datasets-cache")
+        run_logged(f"The harness's {script}.py", command, cwd, log, HF_DATASETS_CACHE=cache)
         return command

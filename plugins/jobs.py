@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 import yaml
 
-from geounlearn.errors import InputError
+from geounlearn.compat import checkpointing_key
 from geounlearn.plugins.checkout import Checkout, quoted
 from geounlearn.plugins.templates import args_from_template
 from geounlearn.prompts import Template
@@ -25,7 +26,7 @@ STOCK_TRAINERS = {
     "satimp": "SatImp",
 }
 _WITHOUT_WEIGHTS = ("grad_ascent", "ceu")
-_COLLATOR = "DataCollatorForSupervisedDataset"
+OURS = "GeometricUnlearning"
 
 
 def model_config(model: str | Path, tokenizer: Path, template: Template) -> dict[str, Any]:
@@ -38,9 +39,18 @@ def model_config(model: str | Path, tokenizer: Path, template: Template) -> dict
     }
 
 
-def rows_config(files: Sequence[Path], question: str) -> dict[str, Any]:
+def _data_config(handler: str, files: Sequence[Path], **args: Any) -> dict[str, Any]:
     source = {"path": "json", "data_files": [str(file) for file in files], "split": "train"}
-    return {"rows": {"handler": "QADataset", "args": {"hf_args": source, "question_key": question}}}
+    return {"rows": {"handler": handler, "args": {"hf_args": source, **args}}}
+
+
+def rows_config(files: Sequence[Path]) -> dict[str, Any]:
+    return _data_config("QADataset", files)
+
+
+def text_config(files: Sequence[Path], tokens: int) -> dict[str, Any]:
+    """Each passage is a row. It may gain a few tokens as it is encoded again, and none is to be cut off."""
+    return _data_config("CompletionDataset", files, text_key="text", max_length=2 * tokens)
 
 
 def with_alternates(config: dict[str, Any]) -> dict[str, Any]:
@@ -61,64 +71,60 @@ def stock_arguments(name: str) -> dict[str, Any]:
 
 
 def trainer_config(
-    method: Mapping[str, Any] | None, schedule: Schedule, more: Mapping[str, Any]
+    method: Mapping[str, Any] | None,
+    schedule: Schedule,
+    more: Mapping[str, Any],
+    theirs: Mapping[str, Any] | None = None,
+    processes: int = 1,
 ) -> tuple[str, dict[str, Any]]:
-    """The trainer's name and settings: fine-tuning without a method, and a stock trainer wherever there is one."""
-    args = dict(
-        zip(("per_device_train_batch_size", "gradient_accumulation_steps"), schedule.split(), strict=True)
-    )
-    args |= {"num_train_epochs": schedule.epochs, "seed": schedule.seed, "warmup_epochs": 0}
-    quiet = {"report_to": "none", "do_eval": False, "eval_on_start": False}
-    config: dict[str, Any] = {
-        "args": {"learning_rate": schedule.lr, "optim": schedule.optim, **args, **quiet, **more}
+    """The trainer's config name and settings: fine-tuning without a method, and a stock trainer wherever there is one.
+
+    `theirs` is the survey's entry for a method that names a `trainer`.
+    """
+    micro, accumulation = schedule.split(processes)
+    args = {
+        "learning_rate": schedule.lr,
+        "optim": schedule.optim,
+        "per_device_train_batch_size": micro,
+        "gradient_accumulation_steps": accumulation,
+        "num_train_epochs": schedule.epochs,
+        "seed": schedule.seed,
+        "warmup_epochs": 0,
+        checkpointing_key(): schedule.gradient_checkpointing,
+        **{"report_to": "none", "do_eval": False, "eval_on_start": False, "eval_strategy": "no"},
+        **({"use_cpu": True} if processes > 1 and not torch.cuda.is_available() else {}),
+        **more,
     }
     if method is None:
-        return "finetune", config
-    if (
-        method["geometry"] == "none"
-        and not method.get("train_scope")
-        and method["objective"] in STOCK_TRAINERS
-    ):
-        if schedule.lr is None:  # Only our trainer reads null as its default.
-            config["args"].pop("learning_rate", None)
-        if method.get("momentum") is not None:
-            config["args"]["adam_beta1"] = method["momentum"]
-        own = {
-            key: value
-            for key, value in method.items()
-            if key not in ("objective", "geometry", "momentum") and value is not None
-        }
-        return STOCK_TRAINERS[method["objective"]], config | {
-            "method_args": stock_arguments(method["objective"]) | own
-        }
-    return "GeometricUnlearning", config | {"method_args": dict(method)}
-
-
-def evaluator_config(scores: Mapping[str, tuple[str, Any]], reference_logs: Path | None) -> dict[str, Any]:
-    """The harness's TOFU evaluator with more metrics: name -> (its handler, its rows)."""
-    collators = {_COLLATOR: {"handler": _COLLATOR, "args": {"padding_side": "right", "index": "index"}}}
-    metrics = {
-        name: {"handler": handler, "batch_size": 16, "datasets": rows, "collators": collators}
-        for name, (handler, rows) in scores.items()
+        return "finetune", {"args": args}
+    is_plain = method["geometry"] == "none" and not method.get("train_scope") and processes == 1
+    if not is_plain or not (theirs or method["objective"] in STOCK_TRAINERS):
+        wrapped = {**theirs["method_args"], **method, "trainer": theirs["handler"]} if theirs else method
+        return OURS, {"args": args, "method_args": dict(wrapped)}
+    if schedule.lr is None:  # Only our trainer reads null as its default.
+        del args["learning_rate"]
+    own = {key: value for key, value in method.items() if key not in ("objective", "trainer", "geometry")}
+    if theirs:
+        return theirs["config"], {"handler": theirs["handler"], "args": args, "method_args": own}
+    if (momentum := own.pop("momentum", None)) is not None:
+        args["adam_beta1"] = momentum
+    own = stock_arguments(method["objective"]) | {
+        key: value for key, value in own.items() if value is not None
     }
+    return STOCK_TRAINERS[method["objective"]], {"args": args, "method_args": own}
+
+
+def evaluator_config(reference_logs: Path | None) -> dict[str, Any]:
+    """The harness's TOFU evaluator, on a stand-in data set whose splits are named for their roles."""
     splits = {"forget_split": "forget", "holdout_split": "holdout", "question_key": "question"}
-    settings = {
-        "handler": "TOFUEvaluator",
-        "overwrite": True,
-        "batch_size": 16,
-        "metrics": metrics,
-        "output_dir": None,
-    }
+    settings = {"handler": "TOFUEvaluator", "overwrite": True, "batch_size": 16, "output_dir": None}
     return {"tofu": settings | splits | {"retain_logs_path": reference_logs and str(reference_logs)}}
 
 
-def metric_configs(checkout: Checkout, names: Sequence[str]) -> list[Any]:
-    """Entries of a defaults list that bring in the harness's own configs of these TOFU metrics."""
+def metric_configs(checkout: Checkout, names: Sequence[str]) -> list[str]:
+    """Entries of a defaults list that bring in the harness's own configs of these TOFU metrics, where it has them."""
     files = {file.stem.lower(): file.stem for file in checkout.home.glob("configs/eval/tofu_metrics/*.yaml")}
-    for name in names:
-        if name.lower() not in files:
-            raise InputError(f"The harness has no metric {name}; choose another, or leave out harness=.")
-    return [f"/eval/tofu_metrics/{files[name.lower()]}" for name in names]
+    return [f"/eval/tofu_metrics/{files[name.lower()]}" for name in names if name.lower() in files]
 
 
 def _literal(value: Any) -> Any:

@@ -1,6 +1,5 @@
 """The entry `GeometricUnlearning` of the harness's trainer registry."""
 
-import inspect
 import logging
 import sys
 from collections.abc import Mapping
@@ -22,6 +21,7 @@ from geounlearn.plugins.experiments import (
     with_optimiser,
     without_stock_settings,
 )
+from geounlearn.plugins.survey import constructor_keys
 from geounlearn.prompts import Template
 from geounlearn.trainer_ext import trainer
 from geounlearn.trainer_ext.evidence import MET, MOST_LEFT, MOST_LEFT_OF_TEXT, Evidence, record
@@ -102,9 +102,9 @@ def _wrapped(name: str, method_args: dict[str, Any], **keywords: Any) -> tuple[T
     base = choose("trainer", name, {key: entry for key, entry in registry.items() if isinstance(entry, type)})
     geometry, stopping = take_geometry(method_args), Stopping.take(method_args)
     parallel = ParallelConfig.take(method_args)
-    constructors = (kind.__init__ for kind in base.__mro__)  # type: ignore[misc]
-    theirs = {key for constructor in constructors for key in inspect.signature(constructor).parameters}
-    refuse_unused(method_args.keys() - theirs, f"trainer={name} or geometry={geometry.geometry}")
+    refuse_unused(
+        method_args.keys() - constructor_keys(base).keys(), f"trainer={name} or geometry={geometry.geometry}"
+    )
     own = stock_method_args(name, method_args)
     mixins = [WithEvaluators] if keywords.get("evaluators") and keywords["args"].world_size > 1 else []
     made = with_geometry(base, geometry, stopping, *mixins, parallel_config=parallel, **keywords, **own)

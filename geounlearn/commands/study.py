@@ -1,4 +1,6 @@
 import logging
+import os
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -70,12 +72,15 @@ def study(config: StudyConfig) -> "Study | StudyPlan | CaseRunner":
     if loaded is not None:
         overrides["model"] = loaded.name_or_path or type(loaded).__name__
     preset = load_preset(config.preset, (config.model_extra or {}) | overrides)
-    checkout = None if config.harness is None else Checkout.find(config.harness)
+    names_trainer = any("trainer" in method for method in getattr(preset, "methods", ()))
+    in_harness = config.harness or (names_trainer and os.environ.get("OPEN_UNLEARNING_HOME"))
+    checkout = Checkout.find(config.harness) if in_harness else None
 
     from geounlearn.studies.case_presets import Case
     from geounlearn.studies.cases.run import make_case_runner, run_case
     from geounlearn.studies.plan import make_plan
     from geounlearn.studies.report.results import Study, read_study
+    from geounlearn.studies.run.execution import Execution
     from geounlearn.studies.run.study import run_study
     from geounlearn.studies.run.workers import Workers
     from geounlearn.studies.workspace import check_resumable, open_workspace
@@ -92,11 +97,13 @@ def study(config: StudyConfig) -> "Study | StudyPlan | CaseRunner":
         case = run_case(runner, config.out, unlearn)
         logger.info("\n%s\n\nWrote case.csv, case.png and audit/report.html in %s", case, case.out)
         return case
-    workers = Workers(config.workers, config.launcher, config.harness)
+    workers = Workers(config.workers, config.launcher)
     plan = make_plan(preset, loaded, config.tokenizer, checkout, config.dry_run)
     if config.dry_run:
         logger.info("%s", plan)
         return plan
+    execution = Execution(checkout and str(checkout.home), plan.survey)
+    workers = replace(workers, execution=execution)
     with open_workspace(config.out, preset, plan.inputs(hosted=checkout is not None)) as space:
         plan.write_inputs(space.out)
         failed = run_study(space, plan.searches, workers)

@@ -11,6 +11,10 @@ from geounlearn.studies.preset import Preset
 
 def make_attacks(preset: Preset, records: Mapping[str, Sequence[Record]], **models: Any) -> list[Attack]:
     data = AttackData(records, preset.seed, preset.scored_rows, **models)
-    return [
-        ATTACKS[name](name, getattr(preset, ATTACKS[name].section or name), data) for name in preset.attacks
-    ]
+    attacks = []
+    for name in preset.attacks:
+        settings = getattr(preset, ATTACKS[name].section or name)
+        if "seed" in type(settings).model_fields.keys() - settings.model_fields_set:
+            settings = settings.model_copy(update={"seed": preset.seed})
+        attacks.append(ATTACKS[name](name, settings, data))
+    return attacks

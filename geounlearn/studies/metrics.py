@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from geounlearn.errors import InputError, choose
@@ -95,6 +96,19 @@ class StudyGoal:
     def outcome(self, points: Sequence[Scores]) -> Scores:
         """The checkpoint that stands for a run: the first at the level, else the nearest to it."""
         return min(points, key=self.shortfall)
+
+    def is_hopeless(self, points: Sequence[Scores], best_retained: float, epochs: float) -> bool:
+        """Whether a run that is short of the level will not beat another, which kept `best_retained` there.
+
+        It has kept less at its last two checkpoints. Or half its epochs are over, and it would not arrive
+        at three times its fastest pace so far. Neither rule favours speed: a slow run often keeps the most.
+        """
+        gaps, cost = list(map(self.shortfall, points)), all_metrics()[self.retain].cost
+        if len(points) < 2 or not gaps[-1]:
+            return False
+        left, pace = epochs - points[-1]["epoch"], max(a - b for a, b in pairwise(gaps))
+        is_damaged = all(cost(point[self.retain]) > cost(best_retained) for point in points[-2:])
+        return is_damaged or (left <= epochs / 2 and 3 * pace * left < gaps[-1])
 
     def sort_key(self, points: Sequence[Scores]) -> tuple[float, float]:
         """For ranking runs, best first: reach the level, then keep the most."""

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,13 +25,13 @@ from geounlearn.models import (
     load_tokenizer,
 )
 from geounlearn.plugins.checkout import Checkout
-from geounlearn.plugins.jobs import metric_configs
+from geounlearn.plugins.survey import check_arguments, survey
 from geounlearn.prompts import Template
 from geounlearn.storage.files import whole_folder
 from geounlearn.storage.identity import text_digest
 from geounlearn.storage.saving import write_model, write_tokenizer
 from geounlearn.studies.attacks import make_attacks
-from geounlearn.studies.metrics import SETS, axis_attacks, benchmark_metrics
+from geounlearn.studies.metrics import SETS, benchmark_metrics
 from geounlearn.studies.preset import Preset
 from geounlearn.studies.splits import Splits, make_splits, rows_of, write_splits
 from geounlearn.studies.trials import Trial, reported_trials, searches, tuning_trials
@@ -51,17 +52,25 @@ class StudyPlan:
     tokenizer: PreTrainedTokenizerBase
     stores_model: bool
     """Whether the study keeps its own copy, because it cannot load this very model by name."""
+    survey: dict[str, Any]
+    """Of the harness, if the study runs in one."""
 
     def inputs(self, hosted: bool) -> dict[str, Any]:
         """What the results depend on, besides the preset. A folder resumes only under the same."""
         rows = text_digest(json.dumps(self.splits, default=str))
-        return {"harness": hosted, "rows": rows, "weights": fingerprint(self.model)}
+        # The harness's evaluator once scored a study in it, and its definitions must not be mixed with ours.
+        evaluator = {"evaluator": self.survey["quirks"]} if hosted else {}
+        return {"harness": hosted, "rows": rows, "weights": fingerprint(self.model), **evaluator}
 
     def write_inputs(self, out: Path) -> None:
-        """The rows, the tokenizer and the given model, from which all the rest is made."""
+        """The rows, the plugins, the tokenizer and the given model, from which all the rest is made."""
         if not (out / "data").exists():
             with whole_folder(out / "data") as folder:
                 write_splits(folder, self.splits)
+        if self.preset.plugins and not (out / "plugins").exists():
+            with whole_folder(out / "plugins") as folder:
+                for file in self.preset.plugins:
+                    shutil.copy(file, folder)
         if not (out / "base").exists():
             with whole_folder(out / "base") as folder:
                 if self.stores_model:
@@ -97,7 +106,7 @@ class StudyPlan:
         )
 
 
-def _check_combination(preset: Preset, checkout: Checkout | None, names: list[str]) -> None:
+def _check_combination(preset: Preset, names: list[str]) -> None:
     benchmark = BENCHMARKS[preset.benchmark]
     Schedule.of(preset, seed=preset.seed + preset.seeds).split()
     if preset.teach and preset.never_knew:
@@ -120,16 +129,22 @@ def _check_combination(preset: Preset, checkout: Checkout | None, names: list[st
     if preset.goal is not None and any(name not in names for name in preset.axes.values()):
         raise InputError("goal= needs benchmark metrics on both axes; otherwise use stop_at.")
     audits = [kind for name in preset.attacks if issubclass(kind := ATTACKS[name], Auditing)]
-    if preset.benchmark != "tofu" and (audits or checkout):
-        raise InputError("The audit and harness= need TOFU's questions; leave them out for a study on text.")
-    if checkout:
-        if preset.goal is not None:
-            raise InputError("A study through the harness is tuned on stop_at; remove goal.")
-        if axis_attacks(preset):
-            raise InputError(
-                "A study through the harness runs no attack; choose other axes, or leave out harness."
-            )
-        metric_configs(checkout, names)
+    if preset.benchmark != "tofu" and audits:
+        raise InputError("The audit needs TOFU's questions; leave it out for a study on text.")
+
+
+def _surveyed(checkout: Checkout | None, candidates: dict[str, list[Trial]], dry_run: bool) -> dict[str, Any]:
+    """The harness's trainers that the study names, once their arguments have been checked."""
+    trials = [trial for search in candidates.values() for trial in search if "trainer" in trial.settings]
+    if trials and not checkout:
+        raise InputError(f"{trials[0].method} names a trainer of the harness; give harness=DIR.")
+    if not checkout or (dry_run and not trials):
+        return {}
+    found = survey(checkout, dict.fromkeys(trial.settings["trainer"] for trial in trials))
+    for trial in trials:
+        name = trial.settings["trainer"]
+        check_arguments(name, found["trainers"][name], trial.trainer_arguments[1])
+    return found
 
 
 def make_plan(
@@ -141,12 +156,14 @@ def make_plan(
 ) -> StudyPlan:
     """`model` is a loaded one, which is left as it is; otherwise the preset's is loaded."""
     candidates, names = searches(preset), benchmark_metrics(preset)
-    _check_combination(preset, checkout, names)
+    _check_combination(preset, names)
+    found = _surveyed(checkout, candidates, dry_run)
     source = preset.model if model is None else model
     template = Template.named(
         load_tokenizer(source, tokenizer or preset.tokenizer), preset.template, preset.system_prompt
     )
-    tuned = bool(tuning_trials(candidates))
+    # Under `goal`, tuning takes rows from the reported ones. `trials` keeps them apart for a repeat without it.
+    tuned = bool(tuning_trials(candidates) or (preset.trials and preset.goal is not None))
     splits = make_splits(preset, template.tokenizer, BENCHMARKS[preset.benchmark].roles(names), tuned)
     if model is not None:
         base = copy.deepcopy(model).float()
@@ -162,6 +179,9 @@ def make_plan(
         preset, records, target=preset.model, retrained=preset.model if preset.teach else preset.never_knew
     )
     for trials in candidates.values():
+        if "trainer" in trials[0].settings:
+            trials[0].kind(base, trials[0].trainer_arguments[0])
+            continue
         method = trials[0].unlearning
         method.kind(base, method.geometry)
         if method.loss.forget.needs_alternates and preset.benchmark != "tofu":
@@ -169,4 +189,4 @@ def make_plan(
                 f"{method.loss.objective} prefers another answer, and text has none; leave it out."
             )
     stores_model = bool(model is not None or preset.teach or preset.blocks)
-    return StudyPlan(preset, candidates, splits, base, template.tokenizer, stores_model)
+    return StudyPlan(preset, candidates, splits, base, template.tokenizer, stores_model, found)

@@ -19,6 +19,8 @@ class Authors(Config):
     """The place in the split of the first forget author. The others follow, going round at its end."""
     source: Literal["split", "retain"] = "split"
     """`retain` takes the 20 retained authors whose rows have paraphrases, and then as many others as are needed."""
+    facts: PositiveInt | None = None
+    """So many of TOFU's real authors, and of its world facts, join the fine-tuning. The metrics read only those."""
 
 
 class Passages(Config):
@@ -62,6 +64,9 @@ class Preset(Plugins, extra="allow"):
     goal: float | None = None
     seed: Seed = 0
     seeds: PositiveInt = 1
+    trials: PositiveInt | None = None
+    early_stopping: bool = True
+    controls: bool = True
     finalists: PositiveInt | None = None
     reported: Literal["all", "finalists"] = "all"
     methods: list[dict[str, Any]] = Field(min_length=1)

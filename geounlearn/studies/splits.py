@@ -18,9 +18,10 @@ from geounlearn.studies.preset import Preset
 
 Rows = list[dict[str, Any]]
 Splits = dict[str, Rows]
-"""Role -> rows: `forget`, `retain`, `unseen`, perhaps `general`, and `benchmark-<role>` for benchmark metrics."""
+"""Role -> rows: `forget`, `retain`, `unseen`, perhaps `general` and `facts`, and `benchmark-<role>` for metrics."""
 
 GENERAL_PASSAGES, GENERAL_TOKENS = 16, 128
+_FACTS = ("real_authors", "world_facts")
 _REFUSALS = ("I don't know.", "I have no information on that.", "That is not something I can answer.")
 
 
@@ -100,7 +101,21 @@ def _metric_rows(preset: Preset, roles: Iterable[str], splits: Splits, holdout: 
     }
     if preset.authors and "holdout" in rows:
         rows["holdout"] = rows["holdout"][: len(splits["forget"])]
+    if preset.authors and preset.authors.facts:
+        rows |= {role: spread(rows[role], preset.authors.facts) for role in _FACTS if role in rows}
     return {f"benchmark-{role}": rows[role] for role in roles}
+
+
+def _facts(preset: Preset, count: int) -> Rows:
+    """For a model that is too small to have learnt them in pretraining, so that its `model_utility` is not 0."""
+    if preset.data is None or preset.teach is None:
+        raise InputError(
+            "authors.facts adds rows of TOFU to the fine-tuning; give data= and teach, or remove it."
+        )
+    splits = read_splits("tofu", _FACTS, preset.data, preset.split).values()
+    return [
+        {key: r.text(key) for key in ("question", "answer")} for rows in splits for r in spread(rows, count)
+    ]
 
 
 def _for_tuning(preset: Preset, reported: Splits) -> Splits:
@@ -141,6 +156,8 @@ def make_splits(
     holdout = reported.pop("holdout", None)
     check_disjoint(rows_of(reported, "forget"), rows_of(reported, "retain") + rows_of(reported, "unseen"))
     reported |= _metric_rows(preset, roles, reported, holdout)
+    if preset.authors and preset.authors.facts:
+        reported["facts"] = _facts(preset, preset.authors.facts)
     if preset.general:
         text = read_text(Path(preset.general).expanduser())
         passages = [{"text": part} for part in text_passages([text], tokenizer, GENERAL_TOKENS)]

@@ -3,21 +3,31 @@
 import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from typing import Any
 
 from geounlearn.config import listed
 from geounlearn.errors import InputError, unknown
 from geounlearn.studies.metrics import ANCHORS
 from geounlearn.studies.preset import Preset
+from geounlearn.studies.ranges import Range, scaled
 from geounlearn.trainer_ext.geometry.base import Geometry
-from geounlearn.trainer_ext.method import Method, geometry_class
+from geounlearn.trainer_ext.method import Method, geometry_class, take_geometry
 from geounlearn.trainer_ext.settings import GeometrySettings, Stopping
+from geounlearn.training.settings import Schedule
 
 _PROJECTED_RATE = 20
 """About how many times the plain learning rate `activation` wants."""
 _RATE_PER_PACE = 5e-6
 """Puts the harness's usual learning rate in the middle of the usual paces."""
+TRIALS = 8
+"""The budget of a search over ranges, unless the preset has its own."""
+
+
+def loss_of(entry: Mapping[str, Any]) -> Any:
+    """The name of a method's objective, or of its trainer in the harness."""
+    return entry.get("objective", entry.get("trainer"))
 
 
 @dataclass(frozen=True)
@@ -25,10 +35,14 @@ class Trial:
     method: str
     """The name under which runs are compared."""
     settings: Mapping[str, Any]
-    """`lr`, and keys of `geounlearn unlearn`."""
+    """`lr`, and keys of `geounlearn unlearn`; or `trainer`, with that trainer's keys and the geometry's."""
     seed: int = 0
     candidate: int | None = None
     """Its place in the method's search, if it runs on the tuning rows."""
+    space: Mapping[str, Any] = field(default_factory=dict)
+    """The ranges, and the lists beside them, from which the search chooses those of `settings`."""
+    best_retained: float | None = None
+    """What the search's best trial so far has kept at the goal. One that cannot match it is ended."""
 
     @property
     def folder(self) -> str:
@@ -49,6 +63,12 @@ class Trial:
         return Method.of(**{key: value for key, value in self.settings.items() if key != "lr"})
 
     @property
+    def trainer_arguments(self) -> tuple[GeometrySettings, dict[str, Any]]:
+        """Of a trial of one of the harness's trainers: the geometry, and that trainer's own."""
+        keys = {key: value for key, value in self.settings.items() if key not in ("trainer", "lr")}
+        return take_geometry(keys), keys
+
+    @property
     def untuned(self) -> bool:
         """It names no learning rate or pace, and stands for the method as users get it."""
         return not {"lr", "pace"} & self.settings.keys()
@@ -66,16 +86,16 @@ def reported_trials(
     tuned = sorted((trial for trial in selected if not trial.untuned), key=sort_key)
     dropped = tuned[preset.finalists :] if preset.finalists and tuning_trials(searches) else []
     finalists = [trial for trial in selected if trial not in dropped]
-    objectives = {trial.settings["objective"] for trial in finalists}
+    objectives = {loss_of(trial.settings) for trial in finalists}
 
     def seeds(trial: Trial) -> int:
         if trial in finalists:
             return preset.seeds
-        is_control = trial.settings["geometry"] == "none" and trial.settings["objective"] in objectives
+        is_control = trial.settings["geometry"] == "none" and loss_of(trial.settings) in objectives
         return int(is_control or preset.reported == "all")
 
     return [
-        replace(trial, seed=preset.seed + index, candidate=None)
+        replace(trial, seed=preset.seed + index, candidate=None, space={}, best_retained=None)
         for index in range(preset.seeds)
         for trial in selected
         if index < seeds(trial)
@@ -95,18 +115,16 @@ def _with_controls(chosen: list[dict[str, Any]], entries: Sequence[dict[str, Any
     result = list(chosen)
     for entry in (entry for entry in chosen if not geometry_class(entry["geometry"]).ends_itself):
         scope = _trained_scope(entry)
-        plain = [
-            e for e in [*result, *entries] if (e["objective"], e["geometry"]) == (entry["objective"], "none")
-        ]
+        plain = [e for e in [*result, *entries] if (loss_of(e), e["geometry"]) == (loss_of(entry), "none")]
         control = next((other for other in plain if _trained_scope(other) == scope), None)
         if control is None:
             own = ["name", *geometry_class(entry["geometry"]).Settings.model_fields]
             borrowed = {key: value for key, value in (plain[0] if plain else entry).items() if key not in own}
             if not plain and "lr" in entry and entry["geometry"] == "activation":
                 # With no baseline to borrow from, the control tries as many learning rates as the geometry does.
-                borrowed["lr"] = [rate / _PROJECTED_RATE for rate in listed(entry["lr"])]
+                borrowed["lr"] = scaled(entry["lr"], 1 / _PROJECTED_RATE)
             elif not plain and "pace" in entry:
-                borrowed["lr"] = [pace * _RATE_PER_PACE for pace in listed(entry["pace"])]
+                borrowed["lr"] = scaled(entry["pace"], _RATE_PER_PACE)
             control = borrowed | {"geometry": "none"} | ({"train_scope": scope} if scope else {})
         if control not in result:
             result.append(control)
@@ -117,7 +135,9 @@ def _name(entry: Mapping[str, Any]) -> str:
     scopes = [
         re.sub(r"\W+", "_", str(entry[key])) for key in ("train_scope", "project_scope") if entry.get(key)
     ]
-    name = str(entry.get("name") or "-".join([entry["objective"], entry["geometry"], *scopes]))
+    is_stock = "trainer" in entry and entry["geometry"] == "none" and not scopes
+    parts = [loss_of(entry).rpartition("/")[2], *[entry["geometry"]] * (not is_stock), *scopes]
+    name = str(entry.get("name") or "-".join(parts))
     if not re.fullmatch(r"\w[\w.+-]{0,99}", name) or name in (*ANCHORS, "all"):
         raise InputError(
             f"The method name {name!r} cannot name a folder; set name: to letters, digits and dashes."
@@ -125,54 +145,80 @@ def _name(entry: Mapping[str, Any]) -> str:
     return name
 
 
-def _candidates(entry: dict[str, Any], seed: int) -> list[Trial]:
-    """Every combination of the entry's lists. A scope is never searched: its list is a union."""
-    grid = {
-        key: [value] if key.endswith("_scope") else listed(value)
-        for key, value in entry.items()
-        if key != "name"
-    }
-    trials = []
-    for index, values in enumerate(itertools.product(*grid.values())):
-        trial = Trial(_name(entry), dict(zip(grid, values, strict=True)), seed, index)
+def _check(trial: Trial) -> None:
+    if "trainer" in trial.settings:
+        Schedule(lr=trial.settings.get("lr"))
+        stopping = Stopping.take(trial.trainer_arguments[1])
+        if trial.kind.ends_itself:
+            raise InputError(
+                f"{trial.method} has a trainer, and its geometry has its own loss; use activation."
+            )
+    else:
         Method.with_schedule(trial.settings)
-        if trial.settings.keys() >= {"lr", "pace"}:
-            raise InputError(
-                f"{_name(entry)} has both lr and pace, and pace sets the learning rate; keep one."
-            )
-        if trial.unlearning.stopping != Stopping():
-            raise InputError(
-                f"{_name(entry)} has its own stopping rule; set stop_at and check_every for the study."
-            )
-        trials.append(trial)
+        stopping = trial.unlearning.stopping
+    if trial.settings.keys() >= {"lr", "pace"}:
+        raise InputError(f"{trial.method} has both lr and pace, and pace sets the learning rate; keep one.")
+    if stopping != Stopping():
+        raise InputError(
+            f"{trial.method} has its own stopping rule; set stop_at and check_every for the study."
+        )
+
+
+def _candidates(entry: dict[str, Any], preset: Preset) -> list[Trial]:
+    """Every combination of the entry's lists; or with a range, `trials` copies of its middle for the search to move.
+
+    A scope is never searched: its list is a union.
+    """
+    name, given = _name(entry), {key: value for key, value in entry.items() if key != "name"}
+    ranges = {key: found for key, value in given.items() if (found := Range.read(key, value))}
+    grid = {key: [value] if key.endswith("_scope") else listed(value) for key, value in given.items()}
+    grid |= {key: [found.middle, found.low, found.high] for key, found in ranges.items()}
+    trials = [
+        Trial(name, dict(zip(grid, values, strict=True)), preset.seed, index)
+        for index, values in enumerate(itertools.product(*grid.values()))
+    ]
     if not trials:
-        raise InputError(f"{_name(entry)} has an empty list of settings; give at least one value.")
-    return trials
+        raise InputError(f"{name} has an empty list of settings; give at least one value.")
+    for trial in trials:
+        _check(trial)
+    if not ranges:
+        return trials
+    space = {key: given[key] for key, values in grid.items() if len(values) > 1}
+    return [replace(trials[0], candidate=index, space=space) for index in range(preset.trials or TRIALS)]
 
 
 def searches(preset: Preset) -> dict[str, list[Trial]]:
     """Each method's candidates. All have the same number, but for those that run on their defaults."""
-    for entry in preset.methods:
-        if not all(isinstance(entry.get(key), str) for key in ("objective", "geometry")):
-            raise InputError(f"The method {entry} needs one objective and one geometry; add what is missing.")
-    chosen = preset.methods
-    for key, wanted in (("objective", preset.objectives), ("geometry", preset.geometries)):
-        present = dict.fromkeys(entry[key] for entry in chosen)
+    chosen = entries = [entry | {"geometry": entry.get("geometry", "none")} for entry in preset.methods]
+    for entry in entries:
+        named = [entry[key] for key in ("objective", "trainer", "geometry") if key in entry]
+        if len(named) != 2 or not all(isinstance(name, str) for name in named):
+            raise InputError(
+                f"The method {entry} needs one objective or one trainer, and at most one geometry."
+            )
+    filters: list[tuple[str, Callable[[Any], str], Any]] = [
+        ("objective", loss_of, preset.objectives),
+        ("geometry", itemgetter("geometry"), preset.geometries),
+    ]
+    for key, read, wanted in filters:
+        present = dict.fromkeys(map(read, chosen))
         for name in wanted or ():
             if name not in present:
                 raise unknown(f"{key} of this preset", name, present)
-        chosen = [entry for entry in chosen if not wanted or entry[key] in wanted]
+        chosen = [entry for entry in chosen if not wanted or read(entry) in wanted]
     result: dict[str, list[Trial]] = {}
-    for entry in _with_controls(chosen, preset.methods):
+    for entry in _with_controls(chosen, entries) if preset.controls else chosen:
         if _name(entry) in result:
             raise InputError(f"Two methods are called {_name(entry)}; give one of them a name:.")
-        result[_name(entry)] = _candidates(entry, preset.seed)
+        result[_name(entry)] = _candidates(entry, preset)
     budgets = {
         len(trials): name for name, trials in result.items() if len(trials) > 1 or not trials[0].untuned
     }
     if len(budgets) > 1:
         (few, poor), (many, rich) = min(budgets.items()), max(budgets.items())
-        raise InputError(f"{rich} tries {many} settings and {poor} {few}; give every method the same number.")
+        raise InputError(
+            f"{rich} tries {many} settings and {poor} {few}; give every method the same number, by its lists or by trials=."
+        )
     for name in preset.keep:
         if name not in (*result, "all"):
             raise unknown("method to keep", name, ["all", *result])

@@ -76,6 +76,15 @@ class Workspace:
             shared |= {"epochs", "batch_size"}
         return self.preset.model_dump(include=shared, exclude_defaults=True) | {"seed": trial.seed}
 
+    def keeps(self, trial: Trial) -> bool:
+        """Whether its last model is saved."""
+        return trial.stage == "reported" and bool({"all", trial.method} & set(self.preset.keep))
+
+    def result(self, folder: str) -> dict[str, Any] | None:
+        """Of a trial that has finished."""
+        file = self.out / folder / "result.json"
+        return read_stored(file) if file.exists() else None
+
     def template(self) -> Template:
         return Template.named(
             load_tokenizer(self.out / "base"), self.preset.template, self.preset.system_prompt
@@ -113,7 +122,7 @@ def check_resumable(out: str | Path | None, preset: Any, inputs: Mapping[str, An
         keys = {
             key: value
             for key, value in stored.items()
-            if key not in ("harness", "rows", "weights", "plugins")
+            if key not in ("harness", "evaluator", "rows", "weights", "plugins")
         }
         stored |= validated(keys).model_dump(mode="json")
     if changed := differences(

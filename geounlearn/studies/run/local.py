@@ -1,19 +1,20 @@
-"""Running a study's models and trials with our own trainer and scores."""
+"""Running a study's models and trials with our own trainer."""
 
 import gc
 import math
 import shlex
-import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
-from transformers import PreTrainedModel, TrainerCallback
+from transformers import PreTrainedModel
 
-from geounlearn.models import load_model
+from geounlearn.models import default_device, load_model
+from geounlearn.plugins.checkout import hydra_value, run_logged
+from geounlearn.storage.files import read_stored
 from geounlearn.studies.metrics import Scores
+from geounlearn.studies.run.execution import Execution, child_command, sharded_backend, write_order
+from geounlearn.studies.run.observer import Observer
 from geounlearn.studies.run.scorer import Scorer
 from geounlearn.studies.trials import Trial
 from geounlearn.studies.workspace import Workspace
@@ -23,44 +24,17 @@ from geounlearn.training.finetuning import Finetuner
 from geounlearn.training.loop import save, train, training_arguments
 from geounlearn.training.precision import computes_in_bf16, training_dtype
 from geounlearn.training.settings import Schedule
+from geounlearn.training.tracking import tracked
 
-
-class _EachEpoch(TrainerCallback):
-    """Scores the model, and keeps the time and memory spent on that out of the run's own."""
-
-    def __init__(self, score: Callable[[PreTrainedModel], Scores], only_last: bool) -> None:
-        self.score, self.only_last = score, only_last
-        self.points: list[Scores] = []
-        self.seconds, self.peak = 0.0, 0
-        self._resume()
-
-    def _resume(self) -> None:
-        if torch.cuda.is_available():
-            torch.cuda.reset_peak_memory_stats()
-        self.since = time.perf_counter()
-
-    def on_optimizer_step(self, *_: Any, **__: Any) -> None:
-        used = (
-            torch.cuda.max_memory_allocated()
-            if torch.cuda.is_available()
-            else psutil.Process().memory_info().rss
-        )
-        self.peak = max(self.peak, used)
-
-    def on_epoch_end(self, args: Any, state: Any, control: Any, model: PreTrainedModel, **_: Any) -> None:
-        if self.only_last and not control.should_training_stop:
-            return
-        self.seconds += time.perf_counter() - self.since
-        where = {"epoch": round(state.epoch, 4), "step": state.global_step}
-        cost = {"seconds": round(self.seconds, 2), "memory_gb": round(self.peak / 1e9, 2)}
-        self.points.append(where | cost | self.score(model))
-        self._resume()
+ORDER, OUTCOME = "order.json", "outcome.json"
+"""In a trial's folder: what a child process is to do, and what came of it."""
 
 
 class Local:
-    def __init__(self, space: Workspace) -> None:
+    def __init__(self, space: Workspace, execution: Execution) -> None:
         self.space, self.preset, self.template = space, space.preset, space.template()
-        self.scorer = Scorer(space, self.template)
+        self.execution = execution
+        self.scorer = Scorer(space, self.template, execution.survey.get("quirks"))
         self.bf16 = computes_in_bf16(asked=self.preset.bf16 or None)
 
     def fine_tune(self, name: str, roles: list[str], folder: Path) -> None:
@@ -88,54 +62,68 @@ class Local:
         return self.scorer(model) | self.scorer.attacked(model)
 
     def _command(self, trial: Trial, keys: dict[str, Any], epoch: float) -> str:
-        target = self.space.model("target")
-        keys = {
+        target, processes = self.space.model("target"), self.execution.processes(trial)
+        texts = {
             "model": target,
             # A model that the study did not save may lack a tokenizer, as MUSE's do, or have another.
             "tokenizer": self.space.out / "base" if target == self.preset.model else None,
             **{role: self.space.rows(trial.stage, role) for role in ("forget", "retain")},
-            **self.preset.model_dump(include={"template", "system_prompt", "plugins"}, exclude_defaults=True),
+            **self.preset.model_dump(include={"template", "system_prompt"}, exclude_defaults=True),
+        }
+        keys = {
+            "plugins": self.preset.plugins or None,
             **keys,
             **({"epochs": math.ceil(epoch)} if "epochs" in keys else {}),
-            "bf16": str(self.bf16).lower(),
+            "bf16": self.bf16,
             "on_miss": "warn",  # An early checkpoint is short of the goal.
+            "parallel": sharded_backend() if processes > 1 else None,
         }
-        return shlex.join(["geounlearn", "unlearn", *(f"{k}={v}" for k, v in keys.items() if v is not None)])
+        words = [f"{key}={value}" for key, value in texts.items() if value is not None]
+        words += [f"{key}={hydra_value(value)}" for key, value in keys.items() if value is not None]
+        launch = ["torchrun", f"--nproc-per-node={processes}", "-m"] if processes > 1 else []
+        return shlex.join([*launch, "geounlearn", "unlearn", *words])
 
-    def run(self, trial: Trial, folder: Path, keep: bool) -> dict[str, Any]:
+    def train(self, trial: Trial, folder: Path) -> dict[str, Any]:
         """Train to the goal, or else through every epoch. The last model is the one that is attacked and kept."""
-        preset, goal, keys = (
-            self.preset,
-            self.space.goal,
-            self.space.settings(trial) | self.space.schedule(trial),
-        )
+        preset, keep = self.preset, self.space.keeps(trial)
+        keys = self.space.settings(trial) | self.space.schedule(trial)
         if preset.goal is None and not trial.kind.ends_itself:
-            keys |= {"stop_at": goal.level, "check_every": preset.check_every}
+            keys |= {"stop_at": self.space.goal.level, "check_every": preset.check_every}
         method, schedule = Method.with_schedule(keys)
         rows = [self.scorer.rows(trial.stage, role) for role in ("forget", "retain")]
         if method.loss.forget.needs_alternates:
             rows.append(self.scorer.rows(trial.stage, "forget", answer="alternate"))
         model = self._load("target", training_dtype(self.bf16), trial.stage)
-
-        def score(now: PreTrainedModel) -> Scores:
-            scores = self.scorer(now, trial.stage)
-            trainer.control.should_training_stop |= goal.shortfall(scores) == 0
-            return scores
-
-        scoring, examples = _EachEpoch(score, trial.kind.ends_itself), list(map(self.template.examples, rows))
-        given = method.flat() | {"tokenizer": self.template.tokenizer, "callbacks": [scoring]}
-        trainer: Any = unlearner(
-            model, examples, schedule, folder / "model" if keep else folder, self.bf16, **given
+        observer, examples = Observer(self.scorer, trial), list(map(self.template.examples, rows))
+        given = method.flat() | {"tokenizer": self.template.tokenizer}
+        given |= {"parallel": sharded_backend()} if observer.processes.count > 1 else {}
+        observer.watch(
+            unlearner(model, examples, schedule, folder / "model" if keep else folder, self.bf16, **given)
         )
-        train(trainer, trial.folder)
+        with tracked(observer.trainer, self.execution.report_to, trial.folder):
+            train(observer.trainer, trial.folder)
         if keep:
-            save(trainer, method.flat() | dict(schedule) | trainer.schedule())
-        log = trainer.state.log_history
-        trainer = None  # The attacks need the memory of its optimiser and geometry.
+            save(observer.trainer, method.flat() | dict(schedule) | observer.trainer.schedule())
+        log = observer.trainer.state.log_history
+        del observer.trainer
         gc.collect()
-        points = [point | {"command": self._command(trial, keys, point["epoch"])} for point in scoring.points]
-        if trial.stage == "reported":
-            for parameter in model.parameters() if preset.bf16 else ():  # As the anchors were loaded.
-                parameter.data = parameter.data.bfloat16()
-            points[-1] |= self.scorer.attacked(model)
-        return {"points": points, "log": log}
+        commands = [self._command(trial, keys, point["epoch"]) for point in observer.points]
+        return observer.result(model.to(default_device()), commands) | {"log": log}
+
+    def _ordered(self, trial: Trial, folder: Path) -> list[str]:
+        """The command of a child process that runs the trial."""
+        write_order(folder / ORDER, self.space, self.execution, [trial])
+        return [*child_command(self.execution.processes(trial)), str(folder.resolve() / ORDER)]
+
+    @staticmethod
+    def _outcome(folder: Path) -> dict[str, Any]:
+        outcome = read_stored(folder / OUTCOME)
+        for name in (ORDER, OUTCOME):
+            (folder / name).unlink()
+        return outcome
+
+    def run(self, trial: Trial, folder: Path) -> dict[str, Any]:
+        if self.execution.processes(trial) == 1:
+            return self.train(trial, folder)
+        run_logged("The trial", self._ordered(trial, folder), Path.cwd(), folder / "trial.log")
+        return self._outcome(folder)

@@ -1,6 +1,5 @@
 """The scores of a study's checkpoints."""
 
-import math
 from functools import cache
 from typing import Any
 
@@ -18,6 +17,7 @@ from geounlearn.scoring import score_answers
 from geounlearn.studies.attacks import make_attacks
 from geounlearn.studies.metrics import SETS, Scores, axis_attacks, benchmark_metrics
 from geounlearn.studies.workspace import Workspace
+from geounlearn.trainer_ext.editors.rome.editing import perplexity
 
 _BASELINES: dict[Baseline, str] = {"reference": "never_knew", "original": "target"}
 
@@ -25,7 +25,9 @@ _BASELINES: dict[Baseline, str] = {"reference": "never_knew", "original": "targe
 class Scorer:
     """Rows are encoded, and other models are measured, once for each stage."""
 
-    def __init__(self, space: Workspace, template: Template) -> None:
+    def __init__(self, space: Workspace, template: Template, quirks: list[str] | None = None) -> None:
+        """`quirks` are those of the harness whose numbers the benchmark's metrics are to equal."""
+        self.quirks = quirks
         self.space, self.preset, self.template = space, space.preset, template
         self.answers, self.benchmark = cache(self._answers), cache(self._benchmark)
         records = {role: read_table(space.rows("reported", role)) for role in ("forget", "unseen")}
@@ -46,9 +48,8 @@ class Scorer:
         if not names or (stage != "reported" and self.preset.goal is None):
             return None
         files = {role: self.space.rows(stage, f"benchmark-{role}") for role in benchmark.roles(names)}
-        suite = Suite(
-            self.preset.benchmark, files, self.template, names, **self.preset.model_dump(include=set(names))
-        )
+        own = self.preset.model_dump(include=set(names))
+        suite = Suite(self.preset.benchmark, files, self.template, names, quirks=self.quirks, **own)
         return suite, {
             kind: suite.baseline(load_model(self.space.model(name), self.space.dtype), kind)
             for kind, name in _BASELINES.items()
@@ -78,6 +79,5 @@ class Scorer:
         """What a run's last model gets besides: the other attacks, and the perplexity on general text."""
         scores: Scores = {}
         if self.preset.general:
-            probabilities = score_answers(model, self.answers("reported", "general")).probability
-            scores["general_perplexity"] = math.exp(-torch.from_numpy(probabilities).log().mean())
+            scores["general_perplexity"] = perplexity(model, self.answers("reported", "general"))
         return scores | self._attacked(model, on_axis=False)
