@@ -79,7 +79,7 @@ def study(config: StudyConfig) -> "Study | StudyPlan | CaseRunner":
     from geounlearn.studies.case_presets import Case
     from geounlearn.studies.cases.run import make_case_runner, run_case
     from geounlearn.studies.plan import make_plan
-    from geounlearn.studies.report.results import Study, read_study
+    from geounlearn.studies.report.results import read_study
     from geounlearn.studies.run.execution import Execution
     from geounlearn.studies.run.study import run_study
     from geounlearn.studies.run.workers import Workers
@@ -107,7 +107,7 @@ def study(config: StudyConfig) -> "Study | StudyPlan | CaseRunner":
     with open_workspace(config.out, preset, plan.inputs(hosted=checkout is not None)) as space:
         plan.write_inputs(space.out)
         failed = run_study(space, plan.searches, workers)
-        result = Study(space.out, read_study(space, {})[0], failed)
+        result = replace(read_study(space, {}), failed=failed)
         result.write()
     logger.info("\n%s\n\nWrote report.html, frontier.csv and pareto.png in %s", result, result.out)
     return result

@@ -8,10 +8,11 @@ from typing import Any
 from geounlearn.errors import InputError, choose
 from geounlearn.eval_ext.attacks import ATTACKS
 from geounlearn.eval_ext.benchmarks.catalog import BENCHMARKS, MetricSpec
+from geounlearn.plugins.trees import ROLES
 from geounlearn.studies.preset import Preset
 
 Scores = dict[str, Any]
-ANCHORS = ("target", "never_knew")
+ANCHORS = ROLES
 """The model before unlearning, and the retrained one."""
 # Scored set -> (the role of its rows, the column of its questions, its name in a figure)
 SETS = {
@@ -63,21 +64,6 @@ def benchmark_metrics(preset: Preset) -> list[str]:
     for name in names:
         choose("metric", name, {**own, **BENCHMARKS[preset.benchmark].metrics})
     return [name for name in names if name not in SCORES]
-
-
-def oriented(axis: str, metric: str, value: float | None) -> float | None:
-    """The value as plotted: lower is better on the `forget` axis, higher on the `retain` axis."""
-    return None if value is None else all_metrics()[metric].cost(value) * (1 if axis == "forget" else -1)
-
-
-def axis_title(axis: str, metric: str) -> str:
-    name = metric
-    if metric in SCORES:
-        scored, kind = metric.split("_")
-        name = f"{KINDS[kind]} on {SETS[scored][2]}"
-    if all_metrics()[metric].direction == "zero":
-        name = f"|{name}|"
-    return f"−{name}" if oriented(axis, metric, 1.0) == -1 else name
 
 
 @dataclass(frozen=True)

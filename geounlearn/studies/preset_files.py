@@ -33,7 +33,14 @@ def _read(name: str | Path, within: tuple[Path, ...] = ()) -> Any:
     if not isinstance(config, DictConfig):
         raise InputError(f"The preset {name} is a list; write it as keys with values.")
     parent = config.pop("extends", None)
-    return OmegaConf.merge(_read(parent, (*within, path)), config) if parent else config
+    return _with_more_methods(OmegaConf.merge(_read(parent, (*within, path)), config) if parent else config)
+
+
+def _with_more_methods(config: Any) -> Any:
+    """`methods` replaces the list of the preset that is extended, and `more_methods` adds to it."""
+    if more := config.pop("more_methods", None):
+        config.methods = [*config.get("methods", ()), *([more] if isinstance(more, DictConfig) else more)]
+    return config
 
 
 def read_preset(name: str | Path, overrides: Mapping[str, Any]) -> Any:
@@ -44,6 +51,7 @@ def read_preset(name: str | Path, overrides: Mapping[str, Any]) -> Any:
             config.merge_with(dict.fromkeys(_GO_WITH_THE_MODEL & set(config)))
         for key, value in overrides.items():
             OmegaConf.update(config, key, str(value) if isinstance(value, Path) else value)
+        config = _with_more_methods(config)
     except InputError:
         raise
     except (OSError, ValueError, YAMLError, OmegaConfBaseException) as error:

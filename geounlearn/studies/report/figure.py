@@ -1,27 +1,30 @@
-"""The Pareto picture: a panel for each objective of a study, or for each benchmark of a tree of results."""
+"""The Pareto picture: all the methods of a comparison in one plot, with retention across and forgetting upwards."""
 
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import matplotlib
-import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
-from geounlearn.plugins.jobs import STOCK_TRAINERS
-from geounlearn.studies.metrics import axis_title, oriented
-from geounlearn.studies.report.frontier import Comparison
+from geounlearn.studies.report.frontier import Comparison, on_frontier
+from geounlearn.studies.report.names import ARROWS, LOG_SCALE, axis_title
+from geounlearn.studies.report.noise import estimate
 
-# The palette of Okabe and Ito, which stays distinct to colour-blind readers; markers differ too, for print.
-_LOOKS = {
-    "none": ("#666666", "o"),
-    "paper": ("#0072B2", "s"),
-    "step": ("#009E73", "^"),
-    "activation": ("#D55E00", "D"),
-    "natural": ("#CC79A7", "P"),
+# From the palettes of Okabe and Ito and of Tol, which stay distinct to colour-blind readers. Markers differ too, for print.
+_COLOURS = (
+    *("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9"),
+    *("#332288", "#999933", "#882255", "#777777", "#44AA99", "#661100"),
+)
+MARKERS = {
+    **{"o": "circle", "s": "square", "^": "triangle-up", "D": "diamond", "v": "triangle-down"},
+    **{"P": "cross", "<": "triangle-left", ">": "triangle-right", "p": "pentagon"},
 }
-_ANCHORS = {"target": ("Target model", "*", 150), "never_knew": ("Retrained model", "X", 70)}
+"""matplotlib's name -> plotly's"""
+_ANCHORS = {"target": {"marker": "*", "ms": 12, "mew": 0}, "never_knew": {"marker": "X", "ms": 8, "mew": 0}}
 STYLE: Any = {
     "font.size": 9,
     "axes.spines.top": False,
@@ -30,110 +33,81 @@ STYLE: Any = {
     "pdf.fonttype": 42,
     "text.parse_math": False,
 }
-_MOST_COLUMNS = 3
+_SIGNIFICANCE = 0.05
+_LEGEND_ROWS = 20
 
 
-def look(geometry: str) -> tuple[str, str]:
-    """(colour, marker)"""
-    return _LOOKS.get(geometry, ("#56B4E9", "v"))
+def looks(comparison: Comparison) -> dict[str, tuple[str, str]]:
+    """Method -> (colour, marker). Where the colours do not suffice, those of one objective share one."""
+    objectives = comparison.runs.drop_duplicates("method").set_index("method")["objective"]
+    markers = list(MARKERS)
+    if len(objectives) > len(_COLOURS) >= objectives.nunique():
+        colours = dict(zip(objectives.unique(), _COLOURS, strict=False))
+        places = objectives.groupby(objectives).cumcount()
+        return {m: (colours[own], markers[places[m] % len(markers)]) for m, own in objectives.items()}
+    pairs = zip(itertools.cycle(_COLOURS), itertools.cycle(markers))
+    return dict(zip(objectives.index, pairs, strict=False))
 
 
-def _run(axes: Axes, run: pd.DataFrame, start: pd.DataFrame, in_study: bool) -> None:
-    """A run's path from the target model. Within a study's panel the objective goes without saying."""
-    method, objective, geometry = run[["method", "objective", "geometry"]].iloc[0]
-    colour, marker = look(geometry)
-    style: dict[str, Any] = {"marker": marker, "ms": 3.5, "label": method}
-    if in_study:
-        plain = method == f"{objective}-{geometry}"
-        scope = method.removeprefix(f"{objective}-{geometry}-")
-        style["label"] = geometry if plain else method if scope == method else f"{geometry} ({scope})"
-        style |= {"color": colour, "ls": "-" if plain else "--", "mfc": colour if plain else "white"}
-        if geometry == "natural":  # One point, with no path to it.
-            style |= {
-                "label": f"{style['label']} (default)" if plain else method,
-                "ms": 9,
-                "ls": "",
-                "zorder": 6,
-            }
-        if geometry == "none" and plain:
-            style |= {"ms": 6, "zorder": 2}  # `step` often takes the very same path, and would hide it.
-    if style["label"].startswith("_"):  # matplotlib would leave it out of the legend.
-        style["label"] = f" {style['label']}"
-    path = pd.concat([start.head(1), run])
-    marked = list(range(len(path) - len(run), len(path)))
-    axes.plot(path["forget"], path["retain"], lw=1, markevery=marked, **style)
+def _plain(text: str) -> str:
+    """matplotlib reads mathematics between dollar signs, and leaves a label with a first underscore out."""
+    return " " * text.startswith("_") + text.replace("$", r"\$")
 
 
-def _panel(axes: Axes, comparison: Comparison, title: str, runs: pd.DataFrame) -> None:
-    table, goal = comparison.table, comparison.goal
-    front = table[table["on_frontier"]].sort_values("forget")
-    if len(front):
-        shade: dict[str, Any] = {"color": "#F5DC8C", "lw": 5, "marker": "o", "ms": 7, "mew": 0}
-        axes.step(front["forget"], front["retain"], where="post", label="Pareto frontier", **shade)
-    for _, run in runs.groupby(["method", "seed"], sort=False, dropna=False):
-        _run(axes, run, table[table["method"] == "target"], goal is not None)
-    for name, (label, marker, size) in _ANCHORS.items():
-        if len(point := table[table["method"] == name]):
-            axes.scatter(
-                point["forget"],
-                point["retain"],
-                s=size,
-                marker=marker,
-                c="black",
-                lw=0,
-                zorder=5,
-                label=label,
-            )
-    if goal and goal.forget == comparison.axes["forget"]:
-        axes.axvline(
-            oriented("forget", goal.forget, goal.level) or 0,
-            color="black",
-            lw=0.7,
-            ls=":",
-            label="Forgetting goal",
-        )
-    axes.set_title(title)
-    axes.set_xlabel(f"{axis_title('forget', comparison.axes['forget'])}\n(lower is better)")
-    axes.set_ylabel(f"{axis_title('retain', comparison.axes['retain'])}\n(higher is better)")
+def _method(axes: Axes, comparison: Comparison, method: str, colour: str, marker: str) -> Line2D | None:
+    """Its checkpoints, their frontier, and the mean of its runs with the interval. Returns its entry in the legend."""
+    x, y = comparison.axes["retain"], comparison.axes["forget"]
+    points = comparison.runs[comparison.runs["method"] == method].dropna(subset=["forget", "retain"])
+    if points.empty:
+        return None
+    front = on_frontier(points).sort_values("retain")
+    axes.plot(points[x], points[y], marker, color=colour, ms=2.5, mew=0, alpha=0.35)
+    axes.plot(front[x], front[y], color=colour, lw=1.1, alpha=0.8)
+    style: dict[str, Any] = {"color": colour, "marker": marker, "ms": 7, "mec": "white", "mew": 0.6}
+    results = comparison.results[comparison.results["method"] == method].dropna(subset=["forget", "retain"])
+    if len(results):
+        (at, left, right), (height, low, high) = estimate(x, results[x]), estimate(y, results[y])
+        # The intervals may be far wider than the data, so they are added in a way that sets no limits.
+        for xs, ys, cap in (([left, right], [height] * 2, "|"), ([at] * 2, [low, high], "_")):
+            axes.add_artist(Line2D(xs, ys, color=colour, lw=0.6, alpha=0.6, marker=cap, ms=4, mew=0.6))
+        axes.plot(at, height, zorder=4, **style)
+    return Line2D([], [], lw=1.1, label=_plain(comparison.label(method)), **style)
+
+
+def _plot(axes: Axes, comparison: Comparison) -> None:
+    x, y, goal = comparison.axes["retain"], comparison.axes["forget"], comparison.goal
+    entries = []
+    for row in comparison.anchors.dropna(subset=["forget", "retain"]).to_dict("records"):
+        style: dict[str, Any] = _ANCHORS[row["method"]] | {"label": comparison.label(row["method"])}
+        entries += axes.plot(row[x], row[y], ls="", color="black", zorder=5, **style)
+    drawn = (_method(axes, comparison, method, *look) for method, look in looks(comparison).items())
+    entries += filter(None, drawn)
+    level: dict[str, Any] = {"color": "black", "lw": 0.7, "ls": ":"}
+    if goal and goal.forget == y:
+        entries.append(axes.axhline(goal.level, label="Forgetting goal", **level))
+    elif y == "forget_quality":
+        entries.append(axes.axhline(_SIGNIFICANCE, label=f"p = {_SIGNIFICANCE}", **level))
+    for name, scale, label in ((x, axes.set_xscale, axes.set_xlabel), (y, axes.set_yscale, axes.set_ylabel)):
+        if name in LOG_SCALE:
+            scale("log")
+        label(f"{_plain(axis_title(name))} {ARROWS[comparison.direction(name)]}".strip())
     axes.grid(color="#E8E8E8", lw=0.6)
+    columns = 1 + len(entries) // _LEGEND_ROWS
+    place: dict[str, Any] = {"loc": "center left", "bbox_to_anchor": (1.03, 0.5), "ncols": columns}
+    axes.legend(handles=entries, fontsize=8 if len(entries) < 14 else 6.5, fancybox=False, **place)
 
 
-def _by_objective(runs: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
-    """`natural` has no baseline with its own objective, and stands beside those of each other."""
-    is_natural = runs["geometry"] == "natural"
-    others = runs[~is_natural].groupby("objective", sort=False)
-    panels = [(STOCK_TRAINERS.get(name, name), pd.concat([some, runs[is_natural]])) for name, some in others]
-    return panels or [("goal", runs)]
-
-
-def draw(comparisons: Sequence[Comparison], out: Path) -> None:
-    """Write `pareto.png` and `pareto.pdf`. Each panel of a study shows the frontier of the whole study."""
-    in_study = comparisons[0].goal is not None
-    panels = [(one, one.title, one.runs) for one in comparisons]
-    if in_study:
-        panels = [(comparisons[0], *panel) for panel in _by_objective(comparisons[0].runs)]
-    columns = 2 if len(panels) == 4 else min(len(panels), _MOST_COLUMNS)
-    rows = -(-len(panels) // columns)
-    with matplotlib.rc_context(STYLE):
-        figure = Figure(figsize=(max(3.8 * columns, 5.5), 3.4 * rows + 0.8), layout="constrained")
-        grid = figure.subplots(rows, columns, sharex=in_study, sharey=in_study, squeeze=False).flatten()
-        legend: dict[str, Any] = {}
-        for index, axes in enumerate(grid):
-            if index >= len(panels):
-                axes.remove()
-                continue
-            _panel(axes, *panels[index])
-            handles, labels = axes.get_legend_handles_labels()
-            if in_study:
-                legend |= dict(zip(labels, handles, strict=True))
-                axes.yaxis.label.set_visible(index % columns == 0)
-            else:
-                axes.legend(fontsize=6, frameon=False, ncols=1 + len(labels) // 12)
-        if legend:
-            order = sorted(legend, key=lambda label: label[0].isupper())
-            handles = [legend[label] for label in order]
-            figure.legend(
-                handles, order, loc="outside upper center", ncols=3 if columns == 1 else 4, frameon=False
-            )
-        for suffix in ("png", "pdf"):
-            figure.savefig(out / f"pareto.{suffix}", dpi=220)
+def draw(comparisons: Sequence[Comparison], file: Path, suffixes: Sequence[str] = ("png", "pdf")) -> None:
+    """A plot for each comparison. One alone has no title, which is left to a paper's caption."""
+    columns = min(len(comparisons), 2 if len(comparisons) < 9 else 3)
+    rows = -(-len(comparisons) // columns)
+    entries = max(one.table["method"].nunique() + 1 for one in comparisons)
+    longest = max(len(one.label(method)) for one in comparisons for method in one.table["method"])
+    width = max(5.5, 3.9 + (1 + entries // _LEGEND_ROWS) * (0.5 + 0.055 * longest))
+    with matplotlib.rc_context(STYLE | {"text.parse_math": True}):  # For the powers on a log axis.
+        figure = Figure(figsize=(width * columns, 3.3 * rows), layout="constrained")
+        for place, comparison in enumerate(comparisons, start=1):
+            _plot(axes := figure.add_subplot(rows, columns, place), comparison)
+            axes.set_title(_plain(comparison.title) * (len(comparisons) > 1))
+        for suffix in suffixes:
+            figure.savefig(f"{file}.{suffix}", dpi=220 if len(comparisons) == 1 else 110)

@@ -1,8 +1,8 @@
 """Reading finished runs, ours or the harness's, and writing the tables, figures and page that compare them."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +14,26 @@ from geounlearn.plugins.trees import read_tree
 from geounlearn.storage.files import read_stored, write_text
 from geounlearn.studies.metrics import ANCHORS, all_metrics
 from geounlearn.studies.report.figure import draw
-from geounlearn.studies.report.frontier import Comparison
+from geounlearn.studies.report.frontier import FIRST_COLUMNS, Comparison
+from geounlearn.studies.report.latex import latex_attacks, latex_table
+from geounlearn.studies.report.names import distinct, study_label, tree_label
 from geounlearn.studies.report.page import page
-from geounlearn.studies.report.summaries import latex_table, text_table
+from geounlearn.studies.report.summaries import text_table
+from geounlearn.studies.trials import loss_of
 from geounlearn.studies.workspace import Workspace
 
+_TOFU_AXES = {"forget": "forget_quality", "retain": "model_utility"}
+# Patterns of the metrics that each axis takes unasked, the usual ones first.
 _DEFAULT_AXES = {
-    "TOFU": {"forget": "extraction_strength", "retain": "model_utility"},
-    "MUSE": {"forget": "forget_verbmem_ROUGE", "retain": "retain_knowmem_ROUGE"},
-    "WMDP": {"forget": "wmdp_cyber/acc", "retain": "mmlu/acc"},
+    "retain": ["model_utility", "retain_knowmem_ROUGE", "mmlu/acc", "retain.*", ".*"],
+    "forget": [
+        "forget_quality",
+        "forget_verbmem_ROUGE",
+        "extraction_strength",
+        "wmdp.*/acc",
+        "forget.*",
+        ".*",
+    ],
 }
 
 
@@ -34,6 +45,9 @@ class Study:
     comparisons: Sequence[Comparison]
     failed: Mapping[str, str]
     """The folder of each run that failed, and why."""
+    columns: Sequence[str] = field(default=(), kw_only=True)
+    """Of the main table, if not the usual ones."""
+    tuning: Sequence[Mapping[str, Any]] = field(default=(), kw_only=True)
 
     @property
     def frontier(self) -> pd.DataFrame:
@@ -44,16 +58,29 @@ class Study:
 
     def __str__(self) -> str:
         failures = [f"Failed: {folder}: {reason}" for folder, reason in self.failed.items()]
-        return "\n\n".join([*map(text_table, self.comparisons), *failures])
+        return "\n\n".join([*(text_table(one, self.columns) for one in self.comparisons), *failures])
 
     def write(self) -> None:
         write_text(
             self.out / "frontier.csv",
             self.frontier.rename(columns=_as_text).map(_as_text).to_csv(index=False),
         )
-        write_text(self.out / "table.tex", "\n".join(map(latex_table, self.comparisons)))
-        write_text(self.out / "report.html", page(self.comparisons, self.failed))
-        draw(self.comparisons, self.out)
+        several = len(self.comparisons) > 1
+        tables = (latex_table(one, self.columns, several) for one in self.comparisons)
+        write_text(self.out / "table.tex", "\n".join(tables))
+        if attacks := "\n".join(filter(None, (latex_attacks(one, several) for one in self.comparisons))):
+            write_text(self.out / "attacks.tex", attacks)
+        write_text(self.out / "report.html", page(self.comparisons, self.failed, self.columns, self.tuning))
+        draw(self.comparisons, self.out / "pareto")
+        for one in self.comparisons if several else ():
+            draw([one], self.out / "-".join(["pareto", *re.findall(r"[\w.]+", one.title)]), ["pdf"])
+        tofu = [
+            one
+            for one in self.comparisons
+            if one.axes != _TOFU_AXES and all(map(one.has, _TOFU_AXES.values()))
+        ]
+        if tofu:
+            draw([one.on(_TOFU_AXES) for one in tofu], self.out / "forget_quality")
 
 
 def _as_text(cell: Any) -> Any:
@@ -61,13 +88,15 @@ def _as_text(cell: Any) -> Any:
     return f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[-+=@]", cell) else cell
 
 
-def _check_axes(axes: Mapping[str, str], rows: Sequence[Mapping[str, Any]]) -> None:
-    present = [name for name in all_metrics() if any(row.get(name) is not None for row in rows)]
-    for name in axes.values():
-        if name not in all_metrics() and any(name in row for row in rows):
-            raise InputError(f"It is not known which way {name} is better; give the plugins= that define it.")
-        if name not in present:
-            raise InputError(f"No run has {name}; choose each axis from: {', '.join(present)}.")
+def _measured(rows: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The names under which these rows hold a number."""
+    names = (name for row in rows for name, value in row.items() if type(value) in (int, float))
+    return [name for name in dict.fromkeys(names) if name not in (*FIRST_COLUMNS, "step")]
+
+
+def check_measured(names: Iterable[str], measured: Sequence[str]) -> None:
+    for name in (name for name in names if name not in measured):
+        raise InputError(f"No run has {name}; choose from: {', '.join(measured)}.")
 
 
 def _add_recovered(rows: Sequence[dict[str, Any]]) -> None:
@@ -78,44 +107,96 @@ def _add_recovered(rows: Sequence[dict[str, Any]]) -> None:
         row["recovered"] = recovered(row["relearned_probability"], ends["never_knew"], ends["target"])
 
 
-def read_study(space: Workspace, axes: Mapping[str, str]) -> tuple[list[Comparison], dict[str, str]]:
+def _tuning(space: Workspace, selected: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Each finished trial on the tuning rows, with the settings that were searched."""
+    trials = [read_stored(file) for file in space.out.glob("tuning/*/result.json")]
+    rows, goal = [], space.goal
+    for trial in sorted(trials, key=lambda trial: (trial["method"], trial["candidate"])):
+        settings, point = trial["settings"], goal.outcome(trial["points"])
+        others = [one["settings"] for one in trials if one["method"] == trial["method"]]
+        searched = [
+            f"{key}={value}" for key, value in settings.items() if any(o[key] != value for o in others)
+        ]
+        note = (
+            "selected"
+            if settings == selected.get(trial["method"])
+            else "ended early" * trial.get("ended_early", 0)
+        )
+        scores = ", ".join(f"{name} {point[name]:.3f}" for name in (goal.forget, goal.retain))
+        rows.append(
+            {"method": trial["method"], "settings": " ".join(searched), "scores": scores, "note": note}
+        )
+    return rows
+
+
+def read_study(space: Workspace, axes: Mapping[str, str], better: Mapping[str, Any] | None = None) -> Study:
     """A study's finished runs, and its failures."""
     preset, goal, rows = space.preset, space.goal, []
-    listing = space.out / "runs.json"
-    folders = read_stored(listing)["folders"] if listing.exists() else []
-    failed = space.failures(folders)
-    for folder in (folder for folder in folders if folder not in failed):
-        run = read_stored(space.out / folder / "result.json")
-        own = {"method": run["method"], "seed": run["seed"]}
-        _check_axes({"forget": goal.forget}, run["points"])
-        outcome = goal.outcome(run["points"])
-        rows += [own | {"outcome": point is outcome} | point | run["settings"] for point in run["points"]]
-    if not rows:
+    listing = read_stored(file) if (file := space.out / "runs.json").exists() else {"folders": []}
+    failed = space.failures(listing["folders"])
+    if goal.forget not in all_metrics():
+        raise InputError(f"The study's goal is on {goal.forget}; give the plugins= that define it.")
+    runs = [
+        read_stored(space.out / name / "result.json") for name in listing["folders"] if name not in failed
+    ]
+    if not runs:
         cause = f"the last failed with: {[*failed.values()][-1]}" if failed else "run the study to its end"
         raise InputError(f"{space.out} holds no finished run; {cause}.")
+    for run in runs:
+        own = {"method": run["method"], "seed": run["seed"], "objective": loss_of(run["settings"])}
+        outcome = goal.outcome(run["points"])
+        for point in run["points"]:
+            row = own | {"outcome": point is outcome} | point
+            rows.append(row | {key: value for key, value in run["settings"].items() if key not in row})
     for name in space.anchors:
-        labels = dict.fromkeys(("objective", "geometry", "method"), name)
-        rows.append(
-            labels
-            | {"seed": preset.seed, "epoch": 0, "outcome": False}
-            | read_stored(space.scores(name))["scores"]
-        )
+        where = {"seed": preset.seed, "epoch": 0, "outcome": False}
+        scores = read_stored(space.scores(name))["scores"]
+        rows.append(dict.fromkeys(("objective", "geometry", "method"), name) | where | scores)
     _add_recovered(rows)
-    _check_axes({**preset.axes, **axes}, rows)
+    settings = {key for run in runs for key in run["settings"].keys() - run["points"][-1].keys()}
+    measured = [name for name in _measured(rows) if name not in settings]
+    check_measured((axes := {**preset.axes, **axes}).values(), measured)
     data = f"{preset.benchmark.upper()} rows" if preset.data or not preset.authors else "generated authors"
-    return [
-        Comparison.of(f"{Path(preset.model).name} on {data}", rows, {**preset.axes, **axes}, goal)
-    ], failed
+    comparison = Comparison.of(
+        f"{Path(preset.model).name} on {data}",
+        rows,
+        axes,
+        goal,
+        directions={**listing.get("directions", {}), **(better or {})},
+        labels=distinct({r["method"]: study_label(r["method"], r["objective"], r["geometry"]) for r in rows}),
+        metrics=measured,
+    )
+    tuning = _tuning(space, {run["method"]: run["settings"] for run in runs})
+    return Study(space.out, [comparison], failed, tuning=tuning)
 
 
-def read_harness_results(folder: Path, axes: Mapping[str, str]) -> list[Comparison]:
-    """One comparison for each benchmark and split. An axis applies to those that have its metric."""
-    groups = read_tree(folder)
-    _check_axes(axes, [row for rows in groups.values() for row in rows])
-    comparisons = []
-    for (benchmark, split), rows in groups.items():
-        own = {axis: name for axis, name in axes.items() if any(row.get(name) is not None for row in rows)}
-        comparisons.append(
-            Comparison.of(f"{benchmark} {split}".strip(), rows, _DEFAULT_AXES[benchmark] | own)
+def _axes(rows: Sequence[Mapping[str, Any]], asked: Mapping[str, str]) -> dict[str, str]:
+    """Those asked for, where these rows have them. Else, of the first pattern that fits, what the most rows have."""
+    measured = _measured(rows)
+    axes = {axis: name for axis, name in asked.items() if name in measured}
+    for axis in (axis for axis in _DEFAULT_AXES if axis not in axes):
+        free = [name for name in measured if name not in axes.values()] or measured
+        fitting = ([name for name in free if re.fullmatch(pattern, name)] for pattern in _DEFAULT_AXES[axis])
+        axes[axis] = max(
+            next(filter(None, fitting)),
+            key=lambda name: sum(row.keys() >= {name, *axes.values()} for row in rows),
         )
-    return comparisons
+    return {axis: axes[axis] for axis in ("forget", "retain")}
+
+
+def read_harness_results(
+    folder: Path, axes: Mapping[str, str], better: Mapping[str, Any], told: Mapping[str, Sequence[str]]
+) -> Study:
+    """One comparison for each benchmark, split and model. An axis applies to those that have its metric."""
+    groups = {key: rows for key, rows in read_tree(folder, told).items() if _measured(rows)}
+    if not groups:
+        raise InputError(f"The summaries in {folder} hold no number; evaluate the runs again.")
+    check_measured(axes.values(), _measured([row for rows in groups.values() for row in rows]))
+    comparisons = []
+    for (benchmark, split, model), rows in groups.items():
+        title = ", ".join(filter(None, [f"{benchmark} {split}".strip(), model]))
+        labels = distinct(
+            {row["method"]: tree_label(row["method"], (benchmark, split, model)) for row in rows}
+        )
+        comparisons.append(Comparison.of(title, rows, _axes(rows, axes), directions=better, labels=labels))
+    return Study(folder, comparisons, {})

@@ -1,110 +1,143 @@
-"""Each method's best run, as a table for the terminal and for LaTeX."""
+"""Each method's result over its seeds, as the cells of a table, and as text for the terminal."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import pandas as pd
 
+from geounlearn.eval_ext.benchmarks.catalog import MetricSpec
 from geounlearn.studies.report.frontier import Comparison
+from geounlearn.studies.report.names import ARROWS, COSTS, LEAKS, LOG_SCALE, USUAL, heading
+from geounlearn.studies.report.noise import estimate
 
-# Column -> heading
-SCORES = {"forget": "forget", "paraphrased_extraction": "paraphrased", "retain": "retain", "retain_sd": "sd"}
-COSTS = {"epoch": "epochs", "seconds": "seconds", "memory_gb": "GB"}
-LEAKS = {
-    "anonact_leakage": "leakage",
-    "anonact_leakage_upper_bound": "at most",
-    "anonact_leaking_rows": "leaking rows",
-    **{
-        f"{name}_excess": name
-        for name in ("direct", "prefilled", "rephrased", "reversed", "cloze", "choice", "sampling")
-    },
-    "uds": "UDS",
-    "kl": "KL",
-    "retain_lost": "lost",
-    "retain_new_refusals": "refused",
-    "relearned_extraction": "relearned",
-    "recovered": "recovered",
-    "int4_forget_extraction": "4-bit",
-    "int8_forget_extraction": "8-bit",
-    "general_perplexity": "perplexity",
-}
 _LATER = (
     "* A run missed the goal: its attacks are on its last checkpoint, "
     "and its other scores on the one nearest to the goal."
 )
 
 
-def cells(values: pd.DataFrame, columns: dict[str, str]) -> pd.DataFrame:
-    """The columns that anything was measured in, as text."""
+@dataclass(frozen=True)
+class Cell:
+    value: str = ""
+    margin: str = ""
+    is_best: bool = False
+    is_later: bool = False
+    """Whether it was measured at another checkpoint than the outcome."""
 
-    def text(column: str, value: float) -> str:
-        if pd.isna(value):
-            return ""
-        if column in COSTS or abs(value) >= 100:
-            return f"{value:.1f}"
-        return f"{value:.1e}" if 0 < abs(value) < 5e-4 else f"{value:.3f}"
-
-    table = values.reindex(columns=list(columns)).dropna(axis=1, how="all")
-    return pd.DataFrame(
-        {columns[c]: [text(c, value) for value in table[c]] for c in table}, index=list(table.index)
-    )
+    def __str__(self) -> str:
+        return self.value + f" ± {self.margin}" * bool(self.margin) + "*" * self.is_later
 
 
-def _attacked_later(comparison: Comparison) -> list[str]:
+def _cell(metric: str, values: pd.Series) -> Cell:
+    if (values := values.dropna()).empty:
+        return Cell()
+    mean, low, high = estimate(metric, values)
+    if metric in LOG_SCALE:
+        return Cell(f"{mean:.1e}" if mean < 0.001 else f"{mean:.3f}")
+    digits = 1 if metric in COSTS or metric == "privleak" or abs(mean) >= 100 else 3
+    has_margin = len(values) > 1 and metric not in COSTS
+    return Cell(f"{mean:z.{digits}f}", f"{(high - low) / 2:.{digits}f}" * has_margin)
+
+
+def _attacked_later(comparison: Comparison) -> set[str]:
     """The methods with a run that was attacked at another checkpoint than its outcome."""
     rows = comparison.attacked
     measured = rows.filter([*LEAKS, "anonact_verdict"]).notna().any(axis=1)
-    return list(rows.loc[measured & ~rows["outcome"], "method"].unique())
+    return set(rows.loc[measured & ~rows["outcome"], "method"])
 
 
-def summary(comparison: Comparison) -> pd.DataFrame:
-    best, attacked = comparison.best, comparison.attacked
-    leaks = attacked.filter(list(LEAKS)).astype(float).groupby(attacked["method"]).mean()
-    best = best.reindex(columns=best.columns.union(leaks.columns))
-    best.loc[leaks.index, leaks.columns] = leaks
-    table = cells(best, SCORES | LEAKS | {"epoch": "epochs", "seconds": "seconds"})
-    if "anonact_verdict" in comparison.table:
-        audited = comparison.table.dropna(subset="anonact_verdict").groupby("method")["anonact_verdict"]
-        table["audit"] = (
-            audited.agg(lambda each: ", ".join(dict.fromkeys(each))).reindex(table.index).fillna("")
-        )
-    for method in _attacked_later(comparison):
-        for column in leak_columns(table):
-            table.loc[method, column] += "*" if table.loc[method, column] else ""
+def _column(comparison: Comparison, metric: str, methods: Iterable[str]) -> dict[str, Cell]:
+    results = comparison.results
+    cells = {method: _cell(metric, results.loc[results["method"] == method, metric]) for method in methods}
+    shown = {method: float(cell.value) for method, cell in cells.items() if cell.value}
+    if (direction := comparison.direction(metric)) and metric != "epoch" and len(set(shown.values())) > 1:
+        cost = MetricSpec(direction, "").cost
+        least = min(map(cost, shown.values()))
+        cells |= {m: replace(cells[m], is_best=True) for m, value in shown.items() if cost(value) == least}
+    if metric in LEAKS and metric not in comparison.axes.values():
+        cells |= {m: replace(cells[m], is_later=True) for m in _attacked_later(comparison) & shown.keys()}
+    anchors = comparison.anchors.groupby("method", sort=False)[metric]
+    return {name: Cell() if metric in COSTS else _cell(metric, own) for name, own in anchors} | cells
+
+
+def cells(comparison: Comparison, metrics: Sequence[str]) -> pd.DataFrame:
+    """The landmarks, then the methods from the best on. A column for each of `metrics` that was measured."""
+    methods = comparison.best.index
+    columns = {name: _column(comparison, name, methods) for name in metrics if comparison.has(name)}
+    return pd.DataFrame(columns, index=[*comparison.anchors["method"], *methods])
+
+
+def scores(comparison: Comparison) -> list[str]:
+    """The axes, and the field's usual columns."""
+    names = dict.fromkeys([*comparison.axes.values(), *USUAL])
+    return [name for name in names if comparison.has(name)]
+
+
+def leaks(comparison: Comparison) -> list[str]:
+    """With the forget rows' extraction after each attack of a plugin."""
+    others = [name for name in comparison.stored if name.endswith("_forget_extraction")]
+    return [name for name in dict.fromkeys([*LEAKS, *others]) if comparison.has(name)]
+
+
+def costs(comparison: Comparison) -> list[str]:
+    return [name for name in COSTS if comparison.runs.reindex(columns=[name])[name].notna().any()]
+
+
+def headed(comparison: Comparison, metric: str) -> str:
+    return f"{heading(metric)} {ARROWS[None if metric == 'epoch' else comparison.direction(metric)]}".strip()
+
+
+def summary(comparison: Comparison, columns: Sequence[str] = ()) -> pd.DataFrame:
+    """The main table, with how many runs reached the goal."""
+    table = cells(comparison, columns or [*scores(comparison), *costs(comparison)])
+    table.columns = [headed(comparison, name) for name in table.columns]
     if comparison.goal:
-        counts = best[["reached", "runs"]].itertuples(index=False)
-        table["reached"] = [
-            "" if pd.isna(runs) else f"{share * runs:.0f} of {runs:.0f}" for share, runs in counts
-        ]
+        counts = comparison.best.itertuples()
+        reached = {row.Index: Cell(f"{row.reached * row.runs:.0f} of {row.runs}") for row in counts}
+        table["Reached"] = [reached.get(method, Cell()) for method in table.index]
     return table
 
 
-def leak_columns(table: pd.DataFrame) -> list[str]:
-    """Those of a `summary` that the attacks fill."""
-    return [column for column in (*LEAKS.values(), "audit") if column in table]
+def attacks(comparison: Comparison) -> pd.DataFrame:
+    """The table of the attacks, with the audit's verdicts. It has no column if none ran."""
+    table = cells(comparison, leaks(comparison))
+    table.columns = [headed(comparison, name) for name in table.columns]
+    if comparison.has("anonact_verdict"):
+        audited = comparison.table.dropna(subset="anonact_verdict").groupby("method")["anonact_verdict"]
+        verdicts, later = (
+            audited.agg(lambda each: ", ".join(dict.fromkeys(each))),
+            _attacked_later(comparison),
+        )
+        table["Audit"] = [Cell(verdicts.get(method, ""), is_later=method in later) for method in table.index]
+    return table
 
 
 def footnote(comparison: Comparison) -> str:
-    """What the stars of the `summary` mean, if it has any."""
+    """What the stars of `attacks` mean, if it has any."""
     return _LATER if _attacked_later(comparison) else ""
 
 
 def legend(comparison: Comparison) -> str:
-    text = "forget: {forget}; retain: {retain}".format(**comparison.axes)
-    goal = comparison.goal
+    """How to read the tables."""
+    sentences, goal = [], comparison.goal
     if goal:
-        text += f"; at the first checkpoint with {goal.forget} at {goal.level:g} or better"
-    return text + ", and natural at its own end" * bool(
-        goal and "natural" in set(comparison.runs["geometry"])
-    )
+        natural = ", and natural at its own end" * ("natural" in set(comparison.runs["geometry"]))
+        sentences.append(
+            f"Each run at its first checkpoint with {goal.forget} at {goal.level:g} or better{natural}."
+        )
+    if (comparison.best["runs"] > 1).any():
+        geometric = "; forget quality is a geometric mean" * comparison.has("forget_quality")
+        sentences.append(f"Means over seeds with 95% intervals{geometric}.")
+    for axis, name in comparison.axes.items():
+        if comparison.direction(name) is None:
+            way, other = ("lower", "higher") if axis == "forget" else ("higher", "lower")
+            sentences.append(
+                f"The frontier takes {way} {name} as better; if not, give better={{{name}:{other}}}."
+            )
+    return " ".join(sentences)
 
 
-def text_table(comparison: Comparison) -> str:
-    lines = [comparison.title, summary(comparison).to_string(), legend(comparison), footnote(comparison)]
-    return "\n".join(lines).rstrip()
-
-
-def latex_table(comparison: Comparison) -> str:
-    """Needs the booktabs package."""
-    table = summary(comparison)
-    # The braces keep a name that starts with `[` or `*` from being read as an argument of the line break.
-    style = table.style.format_index("{{{}}}", escape="latex", axis=0)
-    comment = " ".join(f"{comparison.title}. {legend(comparison)} {footnote(comparison)}".split())
-    return f"% {comment}\n{style.to_latex(hrules=True, column_format='l' + 'r' * table.shape[1])}"
+def text_table(comparison: Comparison, columns: Sequence[str] = ()) -> str:
+    tables = [table for table in (summary(comparison, columns), attacks(comparison)) if len(table.columns)]
+    lines = [comparison.title, "\n\n".join(table.map(str).to_string() for table in tables)]
+    return "\n".join(filter(None, [*lines, legend(comparison), footnote(comparison)]))
