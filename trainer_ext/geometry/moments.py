@@ -131,8 +131,25 @@ def _rows(name: str, inputs: Tensor, tokens: int) -> Tensor:
     return rows
 
 
+def _inputs_by_shape(layers: Mapping[str, Reader], hidden: int) -> list[Input]:
+    """For sizing a model without weights, which cannot make a pass. No two layers are taken to share an input."""
+    found = []
+    for reader in dict.fromkeys(layers.values()):
+        weight: Any = (
+            next(iter(reader.weights.values())) if isinstance(reader, ExpertLayer) else reader.weight
+        )
+        width = weight.shape[0 if isinstance(reader, Conv1D) else -1]
+        if isinstance(reader, ExpertLayer):
+            width = weight.shape[-2:].numel() // hidden if reader.is_output else hidden
+        names = [name for name in layers if layers[name] is reader]
+        found.append(Input(names, reader, width, torch.float32, weight.device))
+    return found
+
+
 def distinct_inputs(model: PreTrainedModel, layers: Mapping[str, Reader]) -> list[Input]:
     """In the order of a forward pass, which is made on three tokens."""
+    if model.device.type == "meta":
+        return _inputs_by_shape(layers, model.get_input_embeddings().weight.shape[1])
     found: dict[Reader, Input] = {}
     routed: Counter[Reader] = Counter()
     last = None
