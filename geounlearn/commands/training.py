@@ -13,7 +13,7 @@ from geounlearn.distributed.settings import ParallelConfig
 from geounlearn.rows import Row
 from geounlearn.storage.identity import digest
 from geounlearn.storage.runs import run_folder
-from geounlearn.training.settings import CheckpointConfig, Schedule
+from geounlearn.training.settings import CheckpointConfig, Schedule, Tracking
 
 if TYPE_CHECKING:
     from geounlearn.training.loop import Trained
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-class TrainingConfig(Schedule, ParallelConfig, CheckpointConfig, SavingConfig):
+class TrainingConfig(Tracking, Schedule, ParallelConfig, CheckpointConfig, SavingConfig):
     passage_tokens: int | None = Field(default=None, ge=8)
     """Texts are cut into passages of at most this. By default 512, and a row of up to 4,096 stays whole."""
     bf16: bool | None = None
@@ -52,6 +52,7 @@ class TrainingRun:
         self, name: str, title: str, method: Mapping[str, Any], make_trainer: Callable[[Path], Any]
     ) -> "Trained":
         from geounlearn.training.loop import save, train
+        from geounlearn.training.tracking import tracked
 
         config, digests = self.config, [digest(part) for part in self.examples]
         used = config.model_dump(
@@ -70,7 +71,8 @@ class TrainingRun:
             "rows": digests if len(digests) > 1 else digests[0],
         }
         with run_folder(config.out, name, identity, self.processes) as folder:
-            train(trainer := make_trainer(folder), title, config)
+            with tracked(trainer := make_trainer(folder), config.report_to, folder.name):
+                train(trainer, title, config)
             result = save(trainer, used | trainer.schedule(), config.save_dtype)
         if self.processes.is_first:
             logger.info("Saved the model in %s after %d steps", result.out, trainer.state.global_step)

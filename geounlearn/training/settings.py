@@ -1,10 +1,10 @@
 """The settings that all training shares. Importing this does not import torch."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, PositiveFloat, PositiveInt
 
-from geounlearn.config import Config, Seed
+from geounlearn.config import Config, Seed, listed
 from geounlearn.distributed.settings import require
 from geounlearn.errors import InputError
 
@@ -46,3 +46,17 @@ class Schedule(Config):
 class CheckpointConfig(Config):
     save_every: PositiveInt | None = None
     """Steps between checkpoints. By default one every 15 minutes, and always one on Ctrl-C."""
+
+
+def _trackers(value: object) -> list[object]:
+    return [name for name in listed(value) if name != "none"]
+
+
+class Tracking(Config):
+    report_to: Annotated[list[Literal["wandb", "tensorboard"]], BeforeValidator(_trackers)] = []
+    """wandb, tensorboard or a [list]: where the logs of training go. By default nowhere."""
+
+    def model_post_init(self, context: object) -> None:
+        super().model_post_init(context)
+        for name in self.report_to:
+            require(name, name, f"report_to={name}")
