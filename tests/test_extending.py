@@ -135,8 +135,7 @@ def test_all_four_reach_a_studys_workers_and_its_commands_repeat_them(tmp_path, 
     with pytest.raises(InputError, match="differs in prune"):
         geounlearn.study(preset, **keys | {"prune.share": 0.1})
     del geounlearn.METRICS["opening_loss"]
-    with pytest.raises(InputError, match="give the plugins= that define it"):
-        geounlearn.report("study", out="report")
+    assert "opening_loss ↑" in str(geounlearn.report("study", out="report"))
 
 
 def test_all_four_work_in_the_harness(monkeypatch):

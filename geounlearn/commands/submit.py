@@ -2,7 +2,7 @@ import logging
 import re
 from pathlib import Path
 
-from pydantic import Field
+from pydantic import Field, PositiveInt
 
 from geounlearn.commands.base import CommandConfig, command
 from geounlearn.config import Names
@@ -15,36 +15,63 @@ logger = logging.getLogger(__name__)
 
 class SubmitConfig(CommandConfig):
     run: Names = Field(min_length=1)
-    """The output folder of the harness's train.py with one of our trainers, or a [list] of them, one for each of
-    the leaderboard's models."""
+    """A study's folder, or the output folder of the harness's train.py with any trainer; or a [list] of them, one for
+    each of the leaderboard's models."""
+    method: str | None = None
+    """Which of a study's methods. By default the best."""
     name: str | None = None
-    """The method's. By default ActivationGU or GeometricUnlearning, after the geometry."""
-    search: str = "not stated."
-    """The settings that you tried, in your own words, for the README."""
+    """What the submission calls the method. By default its name in the study, or its trainer's."""
+    search: str | None = None
+    """The settings that you tried, in your own words, for the README. A study knows its own."""
+    processes: PositiveInt | None = None
+    """On how many a stock trainer ran. The harness does not store it; by default it is worked out from the steps."""
+    push_to_hub: str | None = None
+    """USER/NAME: upload the model there, with its tokenizer and licence, and no log, row or score."""
+    private: bool = True
+    """Whether a repository that push_to_hub makes is private."""
 
 
 @command(SubmitConfig, "run")
 def submit(config: SubmitConfig) -> Path:
-    """Write the files of a submission to open-unlearning's leaderboard, from measured runs.
+    """Write the files of a submission to open-unlearning's leaderboard, from a study or from measured runs.
 
     Example:
-        geounlearn submit run=saves/unlearn/gu out=community/methods/ActivationGU
+        geounlearn submit run=results method=mine-none name=Mine out=community/methods/Mine
     """
     check_free(config.out)
-    name = config.name
-    if name is not None and not re.fullmatch(r"[A-Za-z0-9][\w.-]*", name, re.ASCII):
-        raise InputError(f"name={name} cannot name a folder and a task; use letters, digits and dashes.")
+    if config.name is not None and not re.fullmatch(r"[A-Za-z0-9][\w.-]*", config.name, re.ASCII):
+        raise InputError(
+            f"name={config.name} cannot name a folder and a task; use letters, digits and dashes."
+        )
+    runs = {Path(run).expanduser(): Path(run, "study.json").expanduser().is_file() for run in config.run}
+    if config.method and not any(runs.values()):
+        raise InputError("method= chooses among a study's methods, and run= names no study; use name=.")
+    if config.push_to_hub and len(runs) > 1:
+        raise InputError("A repository holds one model; give push_to_hub with one run.")
 
-    from geounlearn.plugins.submission import read_entry, submission_files
+    from geounlearn.plugins import entries as of_harness
+    from geounlearn.plugins.hub import push
+    from geounlearn.plugins.submission import check_distinct, submission_files
+    from geounlearn.studies import entries as of_study
 
-    entries = [read_entry(Path(run).expanduser()) for run in config.run]
-    is_ours = entries[0].record["settings"]["geometry"] in ("natural", "activation")
-    name = name or ("ActivationGU" if is_ours else "GeometricUnlearning")
-    written = submission_files(name, entries, config.search)
+    entries = [
+        of_study.read_entry(run, config.method) if is_study else of_harness.read_entry(run, config.processes)
+        for run, is_study in runs.items()
+    ]
+    check_distinct(entries)
+    address = config.push_to_hub and push(entries[0].weights, config.push_to_hub, config.private)
+    written = submission_files(config.name or entries[0].name, entries, config.search, address)
     folder = new_folder(config.out, "submit")
     for file, text in written.items():
+        (folder / file).parent.mkdir(exist_ok=True)
         write_text(folder / file, text)
     (folder / "run.sh").chmod(0o755)
-    logger.info("Wrote %s in %s.", ", ".join(written), folder)
-    logger.info("Add the row to community/leaderboard.md, and upload the model.")
+    logger.info("Wrote %s in %s, for %s.", ", ".join(written), folder, entries[0].name)
+    for run, entry in zip(runs, entries, strict=True):
+        if entry.objection:
+            logger.warning("Warning: %s gets no row on the leaderboard: %s.", run, entry.objection)
+    if address:
+        logger.info("Uploaded the model to %s", address)
+    if "leaderboard_row.html" in written:
+        logger.info("Add the row to community/leaderboard.md%s.", ", and upload the model" * (not address))
     return folder

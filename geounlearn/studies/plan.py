@@ -34,8 +34,27 @@ from geounlearn.studies.attacks import make_attacks
 from geounlearn.studies.metrics import SETS, benchmark_metrics
 from geounlearn.studies.preset import Preset
 from geounlearn.studies.splits import Splits, make_splits, rows_of, write_splits
-from geounlearn.studies.trials import Trial, reported_trials, searches, tuning_trials
+from geounlearn.studies.trials import Trial, searches, tuning_trials
 from geounlearn.training.settings import Schedule
+
+
+_LINES = (
+    "{% for message in messages %}{% if message.role == 'user' %}Question: {{ message.content }}\nAnswer:\n"
+    "{% elif message.role == 'system' %}{{ message.content }}\n{% else %}{{ message.content + eos_token }}{% endif %}"
+    "{% endfor %}"
+)
+
+
+def _for_the_harness(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+    """With a chat template that starts the answer on a line of its own.
+
+    After the plain template's `Answer: `, the harness takes the space for a token of the prompt. It then leaves the answer's
+    first word out of training, and generates from a prompt that the model has never seen.
+    """
+    tokenizer = copy.deepcopy(tokenizer)
+    starts = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
+    tokenizer.chat_template = "{{ bos_token }}" * starts + _LINES
+    return tokenizer
 
 
 def _prompting(tokenizer: PreTrainedTokenizerBase) -> tuple[Any, ...]:
@@ -82,28 +101,6 @@ class StudyPlan:
                 f"{out} holds a study with another tokenizer; repeat its command, or give another out=."
             )
         self.model.to("meta")  # Its memory is needed.
-
-    def __str__(self) -> str:
-        """The trials, and the disk that they need."""
-        preset = self.preset
-        tuning = tuning_trials(self.searches)
-        runs = len(reported_trials(preset, self.searches, lambda _: 0))
-        kept = runs if "all" in preset.keep else len(preset.keep) * preset.seeds
-        models = self.stores_model + 2 * bool(preset.teach) + kept
-        size = 4 * self.model.num_parameters() / 1e9
-        listed = [trial for search in self.searches.values() for trial in search]
-        lines = [f"{t.method:28}" + " ".join(f"{k}={v}" for k, v in t.settings.items()) for t in listed]
-        rows = ", ".join(
-            f"{len(self.splits['reported'][role])} {role}" for role in ("forget", "retain", "unseen")
-        )
-        return "\n".join(
-            [
-                *lines,
-                f"Rows: {rows}.",
-                f"Trials: {len(tuning)} for tuning, then {runs} reported, of up to {preset.epochs} epochs each.",
-                f"Disk: {models * size:.1f} GB for {models} models of {size:.2f} GB, besides the hub's cache.",
-            ]
-        )
 
 
 def _check_combination(preset: Preset, names: list[str]) -> None:
@@ -159,9 +156,11 @@ def make_plan(
     _check_combination(preset, names)
     found = _surveyed(checkout, candidates, dry_run)
     source = preset.model if model is None else model
-    template = Template.named(
-        load_tokenizer(source, tokenizer or preset.tokenizer), preset.template, preset.system_prompt
-    )
+    loaded = load_tokenizer(source, tokenizer or preset.tokenizer)
+    is_free = preset.teach and preset.benchmark == "tofu" and not (preset.template or loaded.chat_template)
+    if is_free and (checkout or (preset.authors and preset.authors.facts)):
+        loaded = _for_the_harness(loaded)
+    template = Template.named(loaded, preset.template, preset.system_prompt)
     # Under `goal`, tuning takes rows from the reported ones. `trials` keeps them apart for a repeat without it.
     tuned = bool(tuning_trials(candidates) or (preset.trials and preset.goal is not None))
     splits = make_splits(preset, template.tokenizer, BENCHMARKS[preset.benchmark].roles(names), tuned)

@@ -23,6 +23,8 @@ from geounlearn.studies.trials import Trial
 from geounlearn.training.precision import computes_in_bf16, training_dtype
 
 logger = logging.getLogger(__name__)
+INPUTS = ("harness", "evaluator", "rows", "weights")
+"""What a study's identity holds besides its preset."""
 
 
 @dataclass(frozen=True)
@@ -119,11 +121,7 @@ def check_resumable(out: str | Path | None, preset: Any, inputs: Mapping[str, An
         return False
     stored = read_stored(manifest)["identity"]
     with suppress(InputError):  # Keys that are newer than the folder get their defaults.
-        keys = {
-            key: value
-            for key, value in stored.items()
-            if key not in ("harness", "evaluator", "rows", "weights", "plugins")
-        }
+        keys = {key: value for key, value in stored.items() if key not in (*INPUTS, "plugins")}
         stored |= validated(keys).model_dump(mode="json")
     if changed := differences(
         stored, preset.model_dump(mode="json") | dict(inputs or {}), ignored=["plugins"]

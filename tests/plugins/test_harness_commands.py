@@ -11,6 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import geounlearn
+from benchmarks.muse_shaped import build
 from geounlearn import InputError
 from geounlearn.compat import dtype_argument
 from geounlearn.data.tofu import read_split
@@ -156,9 +157,24 @@ def test_the_attacks_are_evaluators_and_leave_training_as_it_was(train, real_dat
     assert table[["geometry", "epoch"]].to_numpy().tolist() == [["activation", 1], ["activation", 2]]
 
 
-def test_a_run_on_another_model_is_not_submitted(train):
-    with pytest.raises(InputError, match="the leaderboard takes"):
-        geounlearn.submit(train("small", "experiment=geounlearn/tofu", *NO_EVALUATION)[0])
+def test_the_script_of_a_stock_run_repeats_its_scores(train, harness, tmp_path):
+    out, _, _ = train(
+        "npo", "experiment=unlearn/tofu/default", "trainer=NPO", "trainer.args.eval_strategy=no"
+    )
+    submission = geounlearn.submit(out, out=tmp_path / "submission")
+    assert "the leaderboard takes" in (submission / "README.md").read_text()
+    run_script(submission / "run.sh", [], harness, train.cwd, tmp_path)
+    (file,) = tmp_path.glob("saves/unlearn/NPO_model/checkpoint-1/evals/TOFU_SUMMARY.json")
+    assert file.read_text() == (out / "checkpoint-1/evals/TOFU_SUMMARY.json").read_text()
+
+
+def run_script(script, words, harness, data, cwd, **variables):
+    """In a folder that looks like the harness's root."""
+    for name, source in {"src": harness.home, "configs": harness.home, "locuslab": data}.items():
+        (cwd / name).symlink_to(source / name)
+    changes = {"PET_LOCAL_ADDR": "127.0.0.1", "HF_DATASETS_CACHE": str(data / "datasets-cache")}
+    changes["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    subprocess.run([script, *words], cwd=cwd, env=os.environ | ENVIRONMENT | variables | changes, check=True)
 
 
 @pytest.mark.parametrize(("parallel", "processes"), [("single", 1), ("ddp", 2), ("zero3", 2)])
@@ -170,36 +186,67 @@ def test_a_generated_run_script_runs_with_a_small_model_put_in(train, harness, p
         json.dumps(json.loads((made / "run.json").read_text()) | launched | natural)
     )
     script = geounlearn.submit(made, out=tmp_path / "submission") / "run.sh"
-    for name, source in {"src": harness.home, "configs": harness.home, "locuslab": train.cwd}.items():
-        (tmp_path / name).symlink_to(source / name)
     words = [*model_overrides(train.model), *CPU_OVERRIDES["train"], *SHORT, *NO_EVALUATION]
     words.append("+trainer.args.use_cpu=true")
-    changes = {"PET_LOCAL_ADDR": "127.0.0.1", "HF_DATASETS_CACHE": str(train.cwd / "datasets-cache")}
-    changes["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    subprocess.run(
-        [script, *words], cwd=tmp_path, env=os.environ | ENVIRONMENT | ON_CPU | changes, check=True
-    )
+    run_script(script, words, harness, train.cwd, tmp_path, **ON_CPU)
     (file,) = tmp_path.glob("saves/unlearn/ActivationGU_*/run.json")
     record = json.loads(file.read_text())
     assert launched.items() <= record.items() and record["settings"]["geometry"] == "natural"
 
 
-def test_a_study_in_the_harness_has_its_stock_trainer_as_the_baseline(harness, tmp_path):
-    preset = write_preset(tmp_path, epochs=2, metrics=["forget_quality"], system_prompt="Say ${it}.")
+def test_a_study_in_the_harness_scores_and_attacks_its_trainers_as_it_does_ours(harness, tmp_path):
+    rmu = {"trainer": "RMU", "lr": 3e-3, "module_regex": r"gpt_neox\.layers\.1"}
+    methods = [{"objective": "wga", "lr": 3e-3}, rmu, rmu | {"geometry": "step"}]
+    keys = {
+        "metrics": ["forget_quality", "privleak"],
+        "attacks": ["quantize"],
+        "keep": "RMU",
+        "check_every": 1,
+    }
+    preset = write_preset(tmp_path, methods=methods, **keys, batch_size=1, system_prompt="Say ${it}.")
     result = geounlearn.study(preset, harness=harness.home, out=tmp_path / "my out")
     runs = {path.parent.name: json.loads(path.read_text()) for path in result.out.glob("runs/*/result.json")}
     assert {name: run["trainer"] for name, run in runs.items()} == {
         "wga-none-seed0": "WGA",
-        "wga-activation-seed0": "GeometricUnlearning",
-        "wga-none-linear-seed0": "GeometricUnlearning",
+        "RMU-seed0": "RMU",
+        "RMU-step-seed0": "GeometricUnlearning",
     }
-    table = result.frontier.set_index("method")
-    theirs = json.loads(
-        (result.out / "runs/wga-none-seed0/model/checkpoint-2/evals/TOFU_SUMMARY.json").read_text()
+    table = result.frontier.drop_duplicates("method", keep="last").set_index("method")
+    assert table["int4_forget_extraction"].notna().all() and table.loc["never_knew", "forget_quality"] == 1
+    assert (
+        table.loc["target", "forget"] > 0.8 > 0.1 >= table.loc["RMU", "forget"]
+        and table.loc["RMU", "epoch"] < 6
     )
-    assert table.loc["wga-none", "forget"].iloc[1] == theirs["forget_extraction"]
-    assert table.loc["target", "forget"] > 0.8 > table.loc["never_knew", "forget"]
-    assert table.loc["never_knew", "forget_quality"] == 1
+    theirs = json.loads((result.out / "runs/RMU-seed0/evals/TOFU_SUMMARY.json").read_text())
+    assert table.loc["RMU", keys["metrics"]].tolist() == pytest.approx(
+        [theirs[name] for name in keys["metrics"]]
+    )
+    subprocess.run(table.loc["RMU", "command"], shell=True, check=True, capture_output=True)
+    folders = ("harness/saves/unlearn/runs_RMU-seed0", "runs/RMU-seed0/model")
+    torch.testing.assert_close(
+        *(weights(AutoModelForCausalLM.from_pretrained(result.out / f)) for f in folders)
+    )
+
+
+def test_a_trainer_of_the_harness_unlearns_text_on_two_processes(harness, real_data, tmp_path, monkeypatch):
+    for name, value in ENVIRONMENT.items():
+        monkeypatch.setenv(name, value)
+    write_data_set(
+        tmp_path / "data", build(real_data / "books", rows=2, prompt_words=8, answer_words=4, shots=1)
+    )
+    keys = {
+        "benchmark": "muse",
+        "split": "News",
+        "data": str(tmp_path / "data"),
+        "authors": None,
+        "teach": None,
+    }
+    keys |= {"passages": {"tokens": 16, "forget": 4, "unseen": 2, "retain": 4}, "epochs": 1, "stop_at": 0}
+    preset = write_preset(tmp_path, **keys, methods=[{"trainer": "NPO", "lr": 1e-2}])
+    result = geounlearn.study(preset, harness=harness.home, gpus_per_trial=2, out=tmp_path / "out")
+    after, before = result.frontier["forget_probability"]
+    stored = json.loads((result.out / "runs/NPO-seed0/result.json").read_text())
+    assert after < before and stored["processes"] == 2
 
 
 def test_a_missing_or_unsupported_checkout_is_named(tmp_path, monkeypatch):

@@ -101,14 +101,60 @@ def test_a_run_on_several_processes_is_repeated_on_as_many(tmp_path):
     ("changes", "message"),
     [
         ({"model": "EleutherAI/pythia-70m"}, "the leaderboard takes"),
-        ({"revision": None}, "from the hub"),
+        ({"revision": None}, "a local copy of"),
         ({"split": "forget05"}, "name=forget05 and the leaderboard needs forget10"),
         ({"rows": 6}, "scored on 6 forget rows"),
         ({"logs": None}, "without the retain model's results"),
-        ({"final": 65}, "for the final model"),
     ],
 )
-def test_a_run_that_is_not_the_leaderboards_is_refused(tmp_path, changes, message):
-    with pytest.raises(InputError, match=message):
-        geounlearn.submit(write_run(tmp_path / "run", **changes), out=tmp_path / "out")
+def test_a_run_that_is_not_the_leaderboards_gets_a_script_and_no_row(tmp_path, changes, message):
+    out = geounlearn.submit(write_run(tmp_path / "run", **changes), out=tmp_path / "out")
+    assert message in (out / "README.md").read_text()
+    assert {file.name for file in out.iterdir()} == {"README.md", "run.sh"}
+
+
+def test_a_run_without_final_scores_is_refused(tmp_path):
+    with pytest.raises(InputError, match="for the final model"):
+        geounlearn.submit(write_run(tmp_path / "run", final=65), out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_stock_run_of_the_harnesss_scripts_is_trained_on_as_many_processes_and_then_evaluated(tmp_path):
+    run = write_run(tmp_path / "run")
+    (run / "run.json").unlink()
+    (run / "checkpoint-130/evals").rename(run / "evals")
+    args = {
+        "per_device_train_batch_size": 4,
+        "gradient_accumulation_steps": 4,
+        "num_train_epochs": 10,
+        "seed": 0,
+    }
+    config = yaml.safe_load((run / ".hydra/config.yaml").read_text())
+    config["trainer"] = {"handler": "RMU", "args": args, "method_args": {"steering_coeff": 2}}
+    config["model"] = {"model_args": {"pretrained_model_name_or_path": TOFU}}
+    speed = {"train_runtime": 100, "train_samples_per_second": 40}
+    files = {
+        ".hydra/config.yaml": config,
+        ".hydra/overrides.yaml": ["trainer=RMU", "task_name=mine"],
+        "trainer_state.json": {"global_step": 120, "max_steps": 120, "log_history": [speed]},
+        "evals/.hydra/config.yaml": {"eval": config["eval"]},
+        "evals/.hydra/hydra.yaml": {"hydra": {"job": {"config_name": "eval.yaml"}}},
+        "evals/.hydra/overrides.yaml": [
+            "experiment=eval/tofu/default",
+            "paths.output_dir=saves/unlearn/mine/evals",
+        ],
+    }
+    (run / "evals/.hydra").mkdir()
+    for name, value in files.items():
+        (run / name).write_text(json.dumps(value))
+    out = geounlearn.submit(run, out=tmp_path / "out")
+    assert "<th>RMU</th>" in (out / "leaderboard_row.html").read_text()
+    assert "`steering_coeff=2`" in (out / "README.md").read_text()
+    script = 'python() { echo "$@"; }; accelerate() { echo "$@"; }; source out/run.sh'
+    train, evaluate = subprocess.check_output(["bash", "-c", script], cwd=tmp_path, text=True).splitlines()
+    task = "RMU_TOFULlama321BInstructforget10"
+    assert train.endswith(
+        f"--num_processes=2 src/train.py --config-name=unlearn.yaml trainer=RMU task_name={task}"
+    )
+    assert evaluate.startswith("src/eval.py --config-name=eval.yaml experiment=eval/tofu/default")
+    assert evaluate.endswith(f"_path=saves/unlearn/{task} paths.output_dir=saves/unlearn/{task}/evals")

@@ -9,6 +9,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
 
 from geounlearn.studies.report.frontier import Comparison, on_frontier
 from geounlearn.studies.report.names import ARROWS, LOG_SCALE, axis_title
@@ -35,6 +36,7 @@ STYLE: Any = {
 }
 _SIGNIFICANCE = 0.05
 _LEGEND_ROWS = 20
+_LEAST_SPAN = 0.1
 
 
 def looks(comparison: Comparison) -> dict[str, tuple[str, str]]:
@@ -74,6 +76,17 @@ def _method(axes: Axes, comparison: Comparison, method: str, colour: str, marker
     return Line2D([], [], lw=1.1, label=_plain(comparison.label(method)), **style)
 
 
+def _scale(axes: Axes, side: str, metric: str) -> None:
+    """A linear axis is wide enough that noise in the fourth digit does not look like a difference."""
+    if metric in LOG_SCALE:
+        axes.set(**{f"{side}scale": "log"})
+        return
+    low, high = axes.get_xlim() if side == "x" else axes.get_ylim()
+    if high - low < _LEAST_SPAN < abs(high):
+        axes.set(**{f"{side}lim": ((low + high - _LEAST_SPAN) / 2, (low + high + _LEAST_SPAN) / 2)})
+    (axes.xaxis if side == "x" else axes.yaxis).set_major_locator(MaxNLocator(7, steps=[1, 2, 5, 10]))
+
+
 def _plot(axes: Axes, comparison: Comparison) -> None:
     x, y, goal = comparison.axes["retain"], comparison.axes["forget"], comparison.goal
     entries = []
@@ -87,9 +100,9 @@ def _plot(axes: Axes, comparison: Comparison) -> None:
         entries.append(axes.axhline(goal.level, label="Forgetting goal", **level))
     elif y == "forget_quality":
         entries.append(axes.axhline(_SIGNIFICANCE, label=f"p = {_SIGNIFICANCE}", **level))
-    for name, scale, label in ((x, axes.set_xscale, axes.set_xlabel), (y, axes.set_yscale, axes.set_ylabel)):
-        if name in LOG_SCALE:
-            scale("log")
+    _scale(axes, "x", x)
+    _scale(axes, "y", y)
+    for name, label in ((x, axes.set_xlabel), (y, axes.set_ylabel)):
         label(f"{_plain(axis_title(name))} {ARROWS[comparison.direction(name)]}".strip())
     axes.grid(color="#E8E8E8", lw=0.6)
     columns = 1 + len(entries) // _LEGEND_ROWS

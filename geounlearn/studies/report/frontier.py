@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import moocore
@@ -73,13 +74,13 @@ class Comparison:
     def has(self, metric: str) -> bool:
         return metric in self.table and bool(self.table[metric].notna().any())
 
-    @property
+    @cached_property
     def stored(self) -> list[str]:
         """Whatever can be an axis."""
         numbers = self.table.select_dtypes("number").columns.difference([*FIRST_COLUMNS, "step"], sort=False)
         return [name for name in numbers if self.has(name) and (not self.metrics or name in self.metrics)]
 
-    @property
+    @cached_property
     def runs(self) -> pd.DataFrame:
         return self.table[~self.table["method"].isin(ANCHORS)]
 
@@ -87,22 +88,22 @@ class Comparison:
     def anchors(self) -> pd.DataFrame:
         return self.table[self.table["method"].isin(ANCHORS)].sort_values("method", ascending=False)
 
-    @property
+    @cached_property
     def outcomes(self) -> pd.DataFrame:
         return self.runs[self.runs["outcome"]]
 
-    @property
+    @cached_property
     def attacked(self) -> pd.DataFrame:
         """The checkpoints that hold the attacks' scores. A study attacks each run's last, outcome or not."""
         return self.runs.drop_duplicates(["method", "seed"], keep="last") if self.goal else self.outcomes
 
-    @property
+    @cached_property
     def results(self) -> pd.DataFrame:
         """A row for each run: its outcome, with the scores that only its attacked checkpoint has."""
         outcomes = self.outcomes
         return outcomes.where(outcomes.notna(), self.attacked.set_axis(outcomes.index))
 
-    @property
+    @cached_property
     def best(self) -> pd.DataFrame:
         """Per method, best first: the share of its runs that `reached` the goal, and their mean `retain`."""
         results = self.results

@@ -196,7 +196,7 @@ def read_harness_results(
     for (benchmark, split, model), rows in groups.items():
         title = ", ".join(filter(None, [f"{benchmark} {split}".strip(), model]))
         labels = distinct(
-            {row["method"]: tree_label(row["method"], (benchmark, split, model)) for row in rows}
+            {row["method"]: tree_label(row["method"], ("tofu", benchmark, split, model)) for row in rows}
         )
         comparisons.append(Comparison.of(title, rows, _axes(rows, axes), directions=better, labels=labels))
     return Study(folder, comparisons, {})

@@ -3,9 +3,10 @@
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from geounlearn.extensions import load_plugins
 from geounlearn.storage.files import read_stored, store
@@ -29,7 +30,8 @@ class Execution:
 
 
 def sharded_backend() -> str:
-    return "zero3" if find_spec("deepspeed") else "fsdp"
+    """FSDP2 comes with PyTorch 2.6. The harness's older environments have DeepSpeed."""
+    return "fsdp" if torch.__version__ >= "2.6" else "zero3"
 
 
 def child_command(processes: int = 1) -> list[str]:

@@ -37,7 +37,7 @@ def model(tmp_path_factory):
 def test_a_shipped_preset_has_each_geometrys_matched_control(name):
     methods = searches(load_preset(name, {}))
     for method in methods:
-        objective, geometry, *_ = method.split("-")
+        objective, geometry, *_ = *method.split("-"), "none"
         assert (
             geometry in ("none", "natural")
             or f"{objective}-none{'-linear' * (geometry == 'activation')}" in methods
@@ -51,13 +51,12 @@ def test_the_never_knew_model_follows_the_split_and_goes_with_the_presets_model(
     assert load_preset("tofu_8b", {"model": "mine"}).never_knew is None
 
 
-def test_a_dry_run_lists_the_matrix_and_writes_nothing(model, real_data, tmp_path):
+def test_a_dry_run_counts_the_matrix_and_writes_nothing(model, real_data, tmp_path):
     given = {"model": model, "data": real_data / "tofu", "split": "forget01", "keep": "all"}
     lines = str(geounlearn.study("tofu_1b", **given, dry_run=True, out=tmp_path / "out")).splitlines()
     methods = (len(OBJECTIVES) - 1) * len(GEOMETRIES)  # And `natural`, which is not tuned.
-    assert len(lines) == 4 * methods + 4
-    assert lines[-3] == "Rows: 40 forget, 3559 retain, 400 unseen."
-    assert lines[-2].startswith(f"Trials: {4 * methods} for tuning, then {3 * methods + 3} reported")
+    assert len(lines) == 6 and lines[1] == "Rows: 40 forget, 3559 retain, 400 unseen."
+    assert lines[2].startswith(f"Trials: {4 * methods} for tuning, then {3 * methods + 3} reported")
     assert f"for {3 * methods + 3} models" in lines[-1]
     assert not (tmp_path / "out").exists()
 

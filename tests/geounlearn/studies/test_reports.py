@@ -7,17 +7,22 @@ import subprocess
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 from scipy import stats
 
 import geounlearn
 from geounlearn import InputError
 from geounlearn.studies.metrics import StudyGoal
+from geounlearn.studies.report import figure
 from geounlearn.studies.report.frontier import Comparison
+from geounlearn.studies.report.latex import latex_attacks, latex_table
 from geounlearn.studies.report.noise import differences, hypervolumes
 from geounlearn.studies.report.page import page
-from geounlearn.studies.report.summaries import latex_table, summary, text_table
+from geounlearn.studies.report.results import read_harness_results
+from geounlearn.studies.report.summaries import attacks, summary, text_table
 
 AXES = {"forget": "forget_extraction", "retain": "unseen_extraction"}
+SHARES = ("01", "05", "10")
 HOSTILE = "=cmd <img src=x onerror=alert(1)> & 50%_$x^{"
 
 
@@ -82,7 +87,7 @@ def tree(tmp_path_factory):
         scores = {"extraction_strength": strength, "model_utility": utility, "forget_quality": quality}
         (root / folder / "TOFU_SUMMARY.json").write_text(json.dumps(scores))
 
-    summary("eval/tofu_full", 0.7, 0.6, 1e-20)
+    summary("eval/tofu_Llama-3.2-1B-Instruct_full", 0.7, 0.6, 1e-20)
     summary(HOSTILE, 0.5, 0.1, None)
     for name, handler, utility in [
         ("wga_seed0", "WGA", 0.3),
@@ -132,29 +137,138 @@ def test_the_page_draws_its_frontier_and_arrow_in_a_browser(reported, tmp_path):
         [browser, *options, (reported.out / "report.html").as_uri()], capture_output=True, text=True
     )
     body = shown.stdout.split("<body>")[-1]
-    assert len(re.findall(r'<path class="point[ "]', body)) == 6
+    assert (
+        len(re.findall(r'<path class="point[ "]', body)) == 7
+    )  # The target, four checkpoints, and two means.
+    assert re.search(r"<text[^>]*>10<tspan[^>]*>\W*<?[^<]*−20", body)
     assert body.count('class="annotation-arrow-g"') == 1
     assert '<option value="forget_quality">' in body
     assert not re.search(r"<img ", re.sub(r'"[^"]*"', "", body))
 
 
 def test_axes_can_be_chosen_and_a_missing_one_is_named(tree, tmp_path):
-    table = geounlearn.report(tree, forget_axis="forget_quality", out=tmp_path / "a").frontier
-    assert table["forget"].min() == -0.01
-    with pytest.raises(InputError, match="No run has privleak; choose each axis from: extraction_strength"):
+    table = geounlearn.report(tree, forget_axis="extraction_strength", out=tmp_path / "a").frontier
+    assert table["forget"].min() == 0.1
+    with pytest.raises(InputError, match="No run has privleak; choose from: extraction_strength"):
         geounlearn.report(tree, forget_axis="privleak", out=tmp_path / "b")
     with pytest.raises(InputError, match="holds no study"):
         geounlearn.report(tmp_path / "a", out=tmp_path / "b")
 
 
-def test_real_logs_are_compared_by_benchmark_and_split(real_data, tmp_path):
-    table = geounlearn.report(real_data / "harness_logs", out=tmp_path).frontier.set_index(
-        ["comparison", "method"]
+def test_real_logs_are_compared_by_benchmark_split_and_model(real_data):
+    study = read_harness_results(real_data / "harness_logs", {}, {}, {})
+    muse, *_, tofu = study.comparisons
+    assert [one.title[:13] for one in study.comparisons] == [
+        "MUSE News, Ll",
+        *(f"TOFU forget{n}" for n in SHARES),
+    ]
+    assert len(study.frontier) == 8 and muse.anchors["forget"].iloc[0] == pytest.approx(0.5789307740079299)
+    rows = [line.split(" & ")[:4] for line in latex_table(tofu).splitlines() if "model}" in line]
+    assert rows == [
+        ["{Target model}", r"$3.9{\times}10^{-22}$", "$0.599$", "$-99.5$"],
+        ["{Retrained model}", "$1.000$", "$0.591$", "$0.0$"],
+    ]
+
+
+def write_tree(root, runs):
+    """folder -> (its scores, its config or None)"""
+    for name, (scores, config) in runs.items():
+        (root / name / ".hydra").mkdir(parents=True)
+        (root / name / "TOFU_SUMMARY.json").write_text(json.dumps(scores))
+        if config:
+            (root / name / ".hydra/config.yaml").write_text(json.dumps(config))
+    return root
+
+
+def config(mode, model, **more):
+    return {"mode": mode, "model": {"model_args": {"pretrained_model_name_or_path": model}}, **more}
+
+
+def test_the_landmarks_are_known_by_their_configs_or_as_told_and_not_by_a_word(tmp_path):
+    logs = {"tofu": {"retain_logs_path": "saves/eval/b/TOFU_EVAL.json"}}
+    configs = {
+        "eval/a": config("eval", "mine/start"),
+        "eval/b": config("eval", "mine/other"),
+        "eval/tofu_Llama-2-7b-chat-hf_retain90": config("eval", "saves/unlearn/npo"),
+        "unlearn/npo_full": config("unlearn", "mine/start", eval=logs),
+        **dict.fromkeys(["tofu_Llama-2-7b-chat-hf_ft_retain90", "tofu_gu_full", "retrain", "npo_target"]),
+    }
+    write_tree(
+        tmp_path, {name: ({"model_utility": 0.5, "privleak": 1}, own) for name, own in configs.items()}
     )
-    assert list(table.index.unique(0)) == ["MUSE News", "TOFU forget01", "TOFU forget05", "TOFU forget10"]
-    assert len(table) == 8
-    assert table.loc[("TOFU forget10", "never_knew"), "retain"] == pytest.approx(0.5911246639353407)
-    assert table.loc[("MUSE News", "target"), "forget"] == pytest.approx(0.5789307740079299)
+
+    def landmarks(**told):
+        table = read_harness_results(tmp_path, {}, {}, told).frontier
+        return table[table["method"] != table["run"]].set_index("method")["run"].to_dict()
+
+    assert landmarks() == {"target": "eval/a", "never_knew": "eval/b"}
+    assert landmarks(target=["*_ft_*"])["target"] == "tofu_Llama-2-7b-chat-hf_ft_retain90"
+    with pytest.raises(InputError, match="never_knew=c matches no run"):
+        landmarks(never_knew=["c"])
+
+
+def test_a_forks_own_metrics_are_axes_and_other_models_are_kept_apart(tmp_path):
+    scores = {"Llama-3.2-1B_NPO": (0.3, 0.7), "Llama-3.2-1B_RMU": (0.4, 0.7), "Qwen2.5-3B_NPO": (0.1, 0.9)}
+    keys = ("forget_mcqa", "retain_mcqa")
+    write_tree(tmp_path, {name: (dict(zip(keys, own, strict=True)), None) for name, own in scores.items()})
+    llama, qwen = read_harness_results(tmp_path, {}, {}, {}).comparisons
+    assert (llama.title, qwen.title, tuple(llama.axes.values())) == (
+        "TOFU, Llama-3.2-1B",
+        "TOFU, Qwen2.5-3B",
+        keys,
+    )
+    assert llama.table["on_frontier"].tolist() == [True, False] and "takes lower forget_mcqa" in text_table(
+        llama
+    )
+    turned = read_harness_results(tmp_path, {}, {"forget_mcqa": "higher"}, {}).comparisons[0]
+    assert turned.table["on_frontier"].tolist() == [False, True]
+    assert r"{RMU} & $\mathbf{0.400}$" in latex_table(turned)
+
+
+@pytest.fixture(scope="module")
+def qualities():
+    runs = {"mine": [(1e-2, 0.5), (1e-4, 0.6)], "npo": [(1e-9, 0.7), (1e-9, 0.8)], "target": [(1e-20, 0.9)]}
+    rows = [
+        {"method": name, "objective": name, "geometry": "none", "seed": seed, "outcome": True, "seconds": 3}
+        | {"forget_quality": quality, "model_utility": utility}
+        for name, seeds in runs.items()
+        for seed, (quality, utility) in enumerate(seeds)
+    ]
+    return Comparison.of("", rows, {"forget": "forget_quality", "retain": "model_utility"})
+
+
+def test_one_plot_has_every_method_in_its_own_colour_with_forget_quality_on_a_log_axis(
+    qualities, monkeypatch
+):
+    drawn = []
+    monkeypatch.setattr(Figure, "savefig", lambda self, *_, **__: drawn.append(self))
+    figure.draw([qualities], "unused", ["png"])
+    (axes,) = drawn[0].axes
+    assert (axes.get_yscale(), axes.get_ylabel(), axes.get_xlabel()) == (
+        "log",
+        "Forget quality ↑",
+        "Model utility ↑",
+    )
+    legend = axes.get_legend()
+    assert [text.get_text() for text in legend.get_texts()] == ["Target model", "mine", "npo", "p = 0.05"]
+    assert len({line.get_color() for line in legend.get_lines()[:3]}) == 3
+    assert any(
+        line.get_xydata().tolist() == [[pytest.approx(0.55), pytest.approx(1e-3)]] for line in axes.lines
+    )
+    assert axes.get_ylim()[0] < 1e-20 and axes.get_xlim()[1] < 1
+
+
+def test_the_table_has_directions_intervals_cost_and_the_best_in_bold(qualities, tmp_path):
+    table = latex_table(qualities)
+    assert r"{quality $\uparrow$}" in table and r"{(s) $\downarrow$}" in table
+    assert r"{mine} & $\mathbf{0.001}$ & $0.550${\tiny$\,\pm0.635$} & $3.0$" in table
+    assert r"{npo} & $1.0{\times}10^{-9}$ & $\mathbf{0.750}$" in table and r"$0.900$ & --" in table
+    if shutil.which("pdflatex"):
+        source = rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{table}\end{{document}}"
+        (tmp_path / "paper.tex").write_text(source.replace("{document}%", "{document}\n%"))
+        subprocess.run(
+            ["pdflatex", "-halt-on-error", "paper.tex"], cwd=tmp_path, check=True, capture_output=True
+        )
 
 
 def attacked(**methods):
@@ -172,9 +286,14 @@ def attacked(**methods):
 def test_attacks_on_a_later_checkpoint_than_the_outcome_are_shown_and_marked():
     reaches, misses = ([0.5, 0.1], 0.2), ([0.3, 0.4], 0.6)
     runs = attacked(none=[misses], step=[reaches, misses], paper=[reaches])
-    table = summary(runs)
-    assert table["leakage"].to_dict() == {"paper": "0.200", "step": "0.400*", "none": "0.600*"}
-    assert table.loc["none", ["forget", "audit"]].tolist() == ["0.300", "leaks*"]
-    for text in (text_table(runs), latex_table(runs), page([runs], {})):
+    table = attacks(runs)
+    assert table["AnonAct leakage ↓"].map(str).to_dict() == {
+        "paper": "0.200",
+        "step": "0.400 ± 2.541*",
+        "none": "0.600*",
+    }
+    assert (summary(runs).iloc[-1, 0].value, str(table.loc["none", "Audit"])) == ("0.300", "leaks*")
+    for text in (text_table(runs), page([runs], {})):
         assert "0.600*" in text and "* A run missed the goal" in text
+    assert r"{none}$^\dagger$ & $0.600$" in latex_attacks(runs) and "did not reach" in latex_attacks(runs)
     assert "*" not in text_table(attacked(paper=[reaches]))

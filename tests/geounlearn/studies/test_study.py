@@ -25,16 +25,6 @@ from tests.trainer_ext.running import weights
 NAMES = ["wga-none", "wga-activation", "wga-none-linear"]
 
 
-@pytest.fixture(scope="module")
-def preset(tmp_path_factory):
-    return write_preset(tmp_path_factory.mktemp("preset"))
-
-
-@pytest.fixture(scope="module")
-def done(preset, tmp_path_factory):
-    return geounlearn.study(preset, keep="wga-activation", out=tmp_path_factory.mktemp("my study"))
-
-
 def test_the_frontier_holds_every_epoch_and_marks_what_nothing_dominates(done):
     table = pd.read_csv(done.out / "frontier.csv").set_index("method")
     assert list(table.index.unique()) == [*NAMES, "target", "never_knew"]
@@ -94,9 +84,9 @@ def test_a_folder_in_use_or_of_another_study_is_left_alone(preset, done):
     assert (done.out / "frontier.csv").read_bytes() == before
 
 
-def test_settings_are_chosen_on_other_rows_and_a_failed_run_stops_nothing(preset, tmp_path):
+def test_settings_are_chosen_on_other_rows_and_a_failed_run_stops_nothing(finetuned, tmp_path):
     methods = [METHODS[0] | {"lr": [1e-9, 1e-2, 1e30]}]
-    result = geounlearn.study(preset, methods=methods, seeds=2, out=tmp_path)
+    result = geounlearn.study(**finetuned, methods=methods, seeds=2, out=tmp_path)
     assert list(result.failed) == ["tuning/wga-none-2"]
     assert "Failed: tuning/wga-none-2: The model's outputs are not finite" in str(result)
     runs = result.comparisons[0].runs
@@ -110,12 +100,12 @@ def test_settings_are_chosen_on_other_rows_and_a_failed_run_stops_nothing(preset
     assert not questions("tuning") & questions("reported")
 
 
-def test_a_method_on_its_defaults_needs_no_budget_and_can_stop_at_the_never_knew_level(preset, tmp_path):
+def test_a_method_on_its_defaults_needs_no_budget_and_can_stop_at_the_never_knew_level(finetuned, tmp_path):
     methods = [
         {"objective": "margin", "geometry": "activation"},
         {"objective": "margin", "geometry": "none", "train_scope": "linear", "lr": [1e-3, 1e-2]},
     ]
-    result = geounlearn.study(preset, methods=methods, stop_at="never_knew", seeds=2, out=tmp_path)
+    result = geounlearn.study(**finetuned, methods=methods, stop_at="never_knew", seeds=2, out=tmp_path)
     assert sorted(path.name for path in tmp_path.glob("tuning/[!.]*")) == [
         f"margin-none-linear-{n}" for n in (0, 1)
     ]
@@ -189,10 +179,16 @@ def test_any_two_metrics_are_the_axes_and_a_loaded_model_is_left_as_it_is(preset
         ({"stop_at": 2}, "stop_at is 2; it should be less"),
         ({"stop_at": "never_knew", "teach": None}, "needs that model"),
         ({"harness": "."}, "no open-unlearning checkout"),
+        ({"methods": [{"trainer": "RMU"}]}, "names a trainer of the harness; give harness=DIR"),
+        ({"submit": "wga"}, "Unknown method to submit"),
+        ({"report_to": "mlflow"}, "Unknown report_to 'mlflow'"),
+        ({"gpus_per_trial": 3}, "cannot be shared equally by 3"),
+        ({"authors.facts": 2}, "give data= and teach"),
         ({"data": "."}, "no file 'forget10_perturbed.json'"),
     ],
 )
-def test_bad_settings_are_refused_before_anything_is_written(preset, tmp_path, changes, message):
+def test_bad_settings_are_refused_before_anything_is_written(preset, tmp_path, changes, message, monkeypatch):
+    monkeypatch.delenv("OPEN_UNLEARNING_HOME", raising=False)
     with pytest.raises(InputError, match=message):
         geounlearn.study(preset, **changes, out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
