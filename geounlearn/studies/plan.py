@@ -37,7 +37,6 @@ from geounlearn.studies.splits import Splits, make_splits, rows_of, write_splits
 from geounlearn.studies.trials import Trial, searches, tuning_trials
 from geounlearn.training.settings import Schedule
 
-
 _LINES = (
     "{% for message in messages %}{% if message.role == 'user' %}Question: {{ message.content }}\nAnswer:\n"
     "{% elif message.role == 'system' %}{{ message.content }}\n{% else %}{{ message.content + eos_token }}{% endif %}"

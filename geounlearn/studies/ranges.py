@@ -1,6 +1,5 @@
 """A range of values to search, as a preset writes it."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -40,9 +39,11 @@ class Range(Config):
         """To three digits, so that a paper can print the very value that ran."""
         return round(value) if self.is_whole else min(max(float(f"{value:.3g}"), self.low), self.high)
 
-    @property
-    def middle(self) -> float:
-        return self.rounded(math.sqrt(self.low * self.high) if self.is_log else (self.low + self.high) / 2)
+    def at(self, share: float) -> float:
+        """The value so far along it."""
+        if self.is_log:
+            return self.rounded(self.low * (self.high / self.low) ** share)
+        return self.rounded(self.low + share * (self.high - self.low))
 
 
 def scaled(values: Any, factor: float) -> Any:

@@ -172,7 +172,7 @@ def _candidates(entry: dict[str, Any], preset: Preset) -> list[Trial]:
     name, given = _name(entry), {key: value for key, value in entry.items() if key != "name"}
     ranges = {key: found for key, value in given.items() if (found := Range.read(key, value))}
     grid = {key: [value] if key.endswith("_scope") else listed(value) for key, value in given.items()}
-    grid |= {key: [found.middle, found.low, found.high] for key, found in ranges.items()}
+    grid |= {key: [found.at(0.5), found.low, found.high] for key, found in ranges.items()}
     trials = [
         Trial(name, dict(zip(grid, values, strict=True)), preset.seed, index)
         for index, values in enumerate(itertools.product(*grid.values()))

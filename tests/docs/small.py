@@ -83,7 +83,7 @@ def lay_out(folder):
 
 def _study(keys):
     """The preset and its overrides are checked as they are written. One short trial of it then runs."""
-    own = ("preset", "harness", "workers", "launcher", "dry_run", "out")
+    own = ("preset", "harness", "workers", "launcher", "dry_run", "submit", "out")
     overrides = {key: value for key, value in keys.items() if key not in own and value is not None}
     if isinstance(preset := load_preset(keys.get("preset", "quick"), overrides), Case):
         # It needs a model that knows the answers, so only its inputs are read. Its own tests run it.
@@ -91,7 +91,7 @@ def _study(keys):
     short = {"model": MODEL, "epochs": 1, "seeds": 1, "attacks": [], "launcher": None, "workers": None}
     short |= {"methods": [{"objective": "wga", "geometry": "none", "lr": 1e-3}], "objectives": None}
     short |= {"geometries": None, "general": None, "blocks": None, "metrics": []}
-    if preset.plugins:  # Its own methods are the point.
+    if preset.plugins and "harness" not in keys:  # Its own methods are the point.
         short = {key: value for key, value in short.items() if key not in ("methods", "attacks", "metrics")}
     if axis_attacks(preset):
         del short["attacks"]

@@ -9,9 +9,14 @@ from typing import Any
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from scipy.stats import qmc
 
 from geounlearn.studies.ranges import Range
 from geounlearn.studies.trials import Trial
+
+Space = Mapping[str, Range | list[Any]]
+Earlier = Sequence[tuple[Mapping[str, Any], Any]]
+"""The settings of the trials so far, each with a key that sorts the best first."""
 
 
 def _distribution(values: Range | list[Any]) -> BaseDistribution:
@@ -22,22 +27,19 @@ def _distribution(values: Range | list[Any]) -> BaseDistribution:
     return kind(values.low, values.high, log=values.is_log)
 
 
-def suggested(trial: Trial, earlier: Sequence[tuple[Mapping[str, Any], Any]], budget: int) -> Trial:
-    """`earlier` are the settings of the trials before it, each with a key that sorts the best first.
+def _spread(space: Space, index: int) -> dict[str, Any]:
+    """A point of Sobol's sequence: the middle, then the quarters, and so on. A few random draws would leave gaps."""
+    (shares,) = qmc.Sobol(len(space), scramble=False).fast_forward(index + 1).random(1)
+    pairs = zip(space.items(), map(float, shares), strict=True)
+    return {k: v.at(share) if isinstance(v, Range) else v[int(share * len(v))] for (k, v), share in pairs}
 
-    The first trial is the middle of the ranges. Draws up to a third of the budget are random; TPE makes the rest.
-    """
-    if not earlier:
-        return trial
-    space = {key: Range.read(key, values) or values for key, values in trial.space.items()}
+
+def _learnt(space: Space, earlier: Earlier, seed: int) -> dict[str, Any]:
     distributions = {key: _distribution(values) for key, values in space.items()}
     order = sorted({key for _, key in earlier})  # TPE reads only the order of the values.
-    sampler = optuna.samplers.TPESampler(
-        n_startup_trials=max(3, budget // 3), seed=(trial.seed * 1000 + len(earlier)) % 2**32
-    )
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    study = optuna.create_study(sampler=sampler)
+    study = optuna.create_study(sampler=optuna.samplers.TPESampler(n_startup_trials=0, seed=seed))
     optuna.logging.set_verbosity(verbosity)
     for settings, key in earlier:
         params = {k: settings[k] if isinstance(v, Range) else v.index(settings[k]) for k, v in space.items()}
@@ -45,5 +47,14 @@ def suggested(trial: Trial, earlier: Sequence[tuple[Mapping[str, Any], Any]], bu
             optuna.trial.create_trial(params=params, distributions=distributions, value=order.index(key))
         )
     drawn = study.ask(distributions).params
-    chosen = {k: v.rounded(drawn[k]) if isinstance(v, Range) else v[drawn[k]] for k, v in space.items()}
+    return {k: v.rounded(drawn[k]) if isinstance(v, Range) else v[drawn[k]] for k, v in space.items()}
+
+
+def suggested(trial: Trial, earlier: Earlier, budget: int) -> Trial:
+    """A third of the budget, and at least three trials, are spread over the space. TPE chooses the rest."""
+    space = {key: Range.read(key, values) or values for key, values in trial.space.items()}
+    if len(earlier) < max(3, budget // 3):
+        chosen = _spread(space, len(earlier))
+    else:
+        chosen = _learnt(space, earlier, (trial.seed * 1000 + len(earlier)) % 2**32)
     return replace(trial, settings={**trial.settings, **chosen})

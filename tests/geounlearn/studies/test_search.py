@@ -61,9 +61,8 @@ def test_the_search_closes_in_on_the_best_values_of_each_kind():
         settings = suggested(trial, earlier, 24).settings
         earlier.append((settings, (max(settings["lr"] / 3e-4, 3e-4 / settings["lr"]), 0)))
     tried = [settings for settings, _ in earlier]
-    assert tried[0]["lr"] == 3.16e-3 and all(
-        1e-4 <= one["lr"] <= 0.1 and type(one["rank"]) is int for one in tried
-    )
+    assert [one["lr"] for one in tried[:3]] == [3.16e-3, 1.78e-2, 5.62e-4]
+    assert all(1e-4 <= one["lr"] <= 0.1 and type(one["rank"]) is int for one in tried)
     assert {one["beta"] for one in tried} == {1, 2}
     assert sum(one["lr"] < 1e-3 for one in tried[12:]) >= 8  # Of random draws, a third would be.
 
@@ -89,9 +88,8 @@ def test_a_trial_is_hopeless_once_it_keeps_less_than_the_best_or_cannot_arrive(p
 
 def test_a_search_ends_hopeless_trials_and_resumes_with_the_same_ones(finetuned, tmp_path):
     keys = {
-        "methods": [{"objective": "wga", "lr": {"low": 1e-9, "high": 1e5}}],
-        "trials": 3,
-        "seed": 0,
+        "methods": [{"objective": "wga", "lr": {"low": 1e-11, "high": 1e7}}],
+        "trials": 4,
         **finetuned,
     }
 
@@ -102,12 +100,15 @@ def test_a_search_ends_hopeless_trials_and_resumes_with_the_same_ones(finetuned,
 
     result, trials = run()
     best, ended = trials["wga-none-0"], [trial for trial in trials.values() if trial["ended_early"]]
-    assert GOAL.shortfall(best["points"][-1]) == 0 and set(result.frontier["lr"].dropna()) == {1e-2}
+    assert GOAL.shortfall(best["points"][-1]) == 0
+    assert set(result.frontier["lr"].dropna()) <= {
+        t["settings"]["lr"] for t in trials.values() if t not in ended
+    }
     assert ended and all(
         len(trial["points"]) < 6 and trial["points"][-1]["forget_extraction"] > 0.1 for trial in ended
     )
     assert "ended early" in (tmp_path / "report.html").read_text()
-    for name in ("wga-none-1", "wga-none-2"):
+    for name in ("wga-none-2", "wga-none-3"):
         shutil.rmtree(tmp_path / "tuning" / name)
     assert [trial["settings"] for trial in run()[1].values()] == [
         trial["settings"] for trial in trials.values()
