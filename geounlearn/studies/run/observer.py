@@ -73,8 +73,9 @@ class Observer(TrainerCallback):
         if self.trial.kind.ends_itself and not control.should_training_stop:
             return
         scores = self.measure(model, epoch=round(state.epoch, 4), step=state.global_step)
+        logs = {f"eval_{name}": value for name, value in scores.items() if isinstance(value, float)}
         should_log = control.should_log  # Logging clears it, which would swallow this epoch's loss.
-        self.trainer.log({f"eval_{k}": value for k, value in scores.items() if isinstance(value, float)})
+        self.trainer.callback_handler.on_log(args, state, control, logs)
         control.should_log = should_log
         if self.trial.best_retained is not None and not control.should_training_stop:
             self.is_hopeless = self.goal.is_hopeless(

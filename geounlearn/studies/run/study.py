@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from geounlearn.errors import InputError
 from geounlearn.storage.files import read_stored, store, whole_folder
 from geounlearn.studies.metrics import all_metrics
 from geounlearn.studies.run.hosted import Hosted
@@ -79,5 +80,8 @@ def run_study(space: Workspace, searches: Mapping[str, Sequence[Trial]], workers
     workers.run(runner, reported)
     if isinstance(runner, Hosted):
         for trial in (trial for trial in reported if space.keeps(trial) and space.result(trial.folder)):
-            runner.evaluate(trial)
+            try:
+                runner.evaluate(trial)
+            except InputError as error:  # The study's own scores do not depend on it.
+                logger.warning("Warning: %s", error)
     return space.failures([trial.folder for trial in (*tuning_trials(tried), *reported)])
