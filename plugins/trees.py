@@ -134,7 +134,8 @@ def _as_reference(point: dict[str, Any], others: Sequence[Mapping[str, Any]]) ->
 
 def _rows(runs: Sequence[_Run], split: str, told: Mapping[str, Sequence[str]]) -> list[dict[str, Any]]:
     """One run at most takes each role: one that was told, else an evaluation before a fine-tuning."""
-    origins, roles = [run.origin for run in runs], {}
+    origins = [run.origin for run in runs]
+    roles: dict[str, str] = {}
     for role in ROLES:
         named = [origin for origin in origins if _matches(origin.name, told.get(role, ()))]
         untold = (o for o in origins if not _matches(o.name, [p for each in told.values() for p in each]))
@@ -146,7 +147,7 @@ def _rows(runs: Sequence[_Run], split: str, told: Mapping[str, Sequence[str]]) -
     rows = []
     for run in runs:
         points = sorted(run.points, key=lambda point: math.inf if point["step"] is None else point["step"])
-        if role := roles.get(run.origin.name):
+        if role := roles.get(run.origin.name, ""):
             others = [point for other in runs if other is not run for point in other.points]
             point = _as_reference(points[-1], others) if role == "never_knew" else points[-1]
             rows.append(point | dict.fromkeys(("method", "objective", "geometry"), role) | {"outcome": True})

@@ -77,7 +77,9 @@ def read_entry(out: Path, method: str | None = None) -> Entry:
     scores = {name: last[name] for name in names if last.get(name) is not None}
     shared = {} if result["settings"]["geometry"] == "natural" else {"batch_size": space.preset.batch_size}
     settings = result["settings"] | shared | {"epochs": last["epoch"], "seed": result["seed"]}
-    record = {key: result[key] for key in ("device", "processes", "versions") if key in result}
+    record: dict[str, Any] = {
+        key: result[key] for key in ("device", "processes", "versions") if key in result
+    }
     record |= {"model": space.preset.model, "steps": last["step"], "settings": settings}
     plugins = [Path(file) for file in identity.get("plugins", ())]
     if (out / "plugins").is_dir():  # As they were when the study began.

@@ -227,7 +227,7 @@ class Needs:
             f"Rows: {rows}.",
             f"Trials: {len(tuning_trials(plan.searches))} for tuning, then {len(self._reported)} reported, "
             f"of up to {plan.preset.epochs} epochs each.",
-            f"Time: about {float(f'{self.hours:.2g}'):g} GPU-hours on H100s if no run ends early, and the attacks.",
+            f"Time: about {float(f'{self.hours:.2g}'):g} GPU-hours on H100s if no run ends early, without the attacks.",
             f"Memory: {min(peaks):.1f} to {max(peaks):.1f} GB of a GPU's {self.capacity / 1e9:.0f}.{''.join(shared)}",
             f"Disk: {self.disk / 1e9:.1f} GB for {self.models} models, besides the caches of the hub and of covariances.",
         ]

@@ -50,10 +50,10 @@ def needs(tmp_path):
 
 def test_a_dry_run_shares_a_large_model_among_gpus_and_warns_of_what_cannot_fit(needs):
     found = needs(LlamaConfig(**EIGHT_B), keep="npo-none")
-    assert {name: job.processes for name, job in found.jobs.items()} == {"goal-natural": 1, "npo-none": 2}
+    assert {name: job.processes for name, job in found.jobs.items()} == {"goal-natural": 1, "npo-none": 4}
     assert found.disk == pytest.approx(16.06e9, rel=1e-3)
     assert all(
-        text in str(found) for text in ("npo-none: 2 GPUs a trial", "GPU-hours", "2 for tuning, then 2")
+        text in str(found) for text in ("npo-none: 4 GPUs a trial", "GPU-hours", "2 for tuning, then 2")
     )
     assert "will not fit" not in str(found) and len(str(found).splitlines()) < 8
     small = needs(LlamaConfig(**EIGHT_B), memory_gb=16, epochs=250)

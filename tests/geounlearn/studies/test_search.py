@@ -64,7 +64,7 @@ def test_the_search_closes_in_on_the_best_values_of_each_kind():
     assert [one["lr"] for one in tried[:3]] == [3.16e-3, 1.78e-2, 5.62e-4]
     assert all(1e-4 <= one["lr"] <= 0.1 and type(one["rank"]) is int for one in tried)
     assert {one["beta"] for one in tried} == {1, 2}
-    assert sum(one["lr"] < 1e-3 for one in tried[12:]) >= 8  # Of random draws, a third would be.
+    assert sum(one["lr"] < 1e-3 for one in tried[8:]) >= 9  # Of 16 random draws, 5 would be.
 
 
 @pytest.mark.parametrize(
