@@ -47,7 +47,7 @@ class Needs:
     gpus_per_trial: int | None = None
     memory_gb: float | None = None
     on_cluster: bool = False
-    out: str | Path | None = None
+    folder: str | Path | None = None
 
     @property
     def capacity(self) -> float:
@@ -207,7 +207,7 @@ class Needs:
         if self.plan.preset.teach and self._finetuning.peak > self.capacity:
             remedy = "make the two models with geounlearn finetune on several, and set teach=null"
             found.append(f"The fine-tuning needs {self._finetuning.peak / 1e9:.0f} GB on {room}; {remedy}.")
-        place = Path(self.out or ".").expanduser().absolute()
+        place = Path(self.folder or ".").expanduser().absolute()
         free = shutil.disk_usage(next(folder for folder in (place, *place.parents) if folder.exists())).free
         if self.disk > free:
             found.append(f"The disk has {free / 1e9:.0f} GB free; keep fewer models, or give another out=.")
