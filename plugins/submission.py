@@ -1,6 +1,7 @@
 """The files of a submission to the harness's leaderboard."""
 
 import html
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -69,8 +70,9 @@ def with_plugins(key: str, plugins: Sequence[Path]) -> tuple[list[str], dict[str
     for file in (file for file in plugins if not file.is_file() or file.suffix != ".py"):
         raise InputError(f"The run used the plugin {file}, which is no Python file now; put it back.")
     copies = {f"plugins/{file.name}": file.read_text(encoding="utf-8") for file in plugins}
-    paths = ",".join('"\'$here/"' + shlex.quote(quoted(name)[1:]) for name in copies)
-    return [f"'{key}=['{paths}']'"] * bool(copies), copies
+    # Quoted for Hydra, and then escaped for the shell's double quotes.
+    paths = ",".join("'$here/" + re.sub(r'([\\"$`])', r"\\\1", quoted(name)[1:]) for name in copies)
+    return [f'"{key}=[{paths}]"'] * bool(copies), copies
 
 
 def _number(name: str, value: float) -> str:

@@ -33,7 +33,7 @@ def _cell(metric: str, values: pd.Series) -> Cell:
         return Cell()
     mean, low, high = estimate(metric, values)
     if metric in LOG_SCALE:
-        return Cell(f"{mean:.1e}" if mean < 0.001 else f"{mean:.3f}")
+        return Cell(f"{mean:.1e}" if mean < 0.01 else f"{mean:.3f}")
     digits = 1 if metric in COSTS or metric == "privleak" or abs(mean) >= 100 else 3
     has_margin = len(values) > 1 and metric not in COSTS
     return Cell(f"{mean:z.{digits}f}", f"{(high - low) / 2:.{digits}f}" * has_margin)

@@ -262,7 +262,7 @@ def test_one_plot_has_every_method_in_its_own_colour_with_forget_quality_on_a_lo
 def test_the_table_has_directions_intervals_cost_and_the_best_in_bold(qualities, tmp_path):
     table = latex_table(qualities)
     assert r"{quality $\uparrow$}" in table and r"{(s) $\downarrow$}" in table
-    assert r"{mine} & $\mathbf{0.001}$ & $0.550${\tiny$\,\pm0.635$} & $3.0$" in table
+    assert r"{mine} & $\mathbf{1.0{\times}10^{-3}}$ & $0.550${\tiny$\,\pm0.635$} & $3.0$" in table
     assert r"{npo} & $1.0{\times}10^{-9}$ & $\mathbf{0.750}$" in table and r"$0.900$ & --" in table
     if shutil.which("pdflatex"):
         source = rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{table}\end{{document}}"
