@@ -2,15 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from geounlearn.errors import InputError, choose
 from geounlearn.eval_ext.attacks import ATTACKS
 from geounlearn.eval_ext.benchmarks.catalog import BENCHMARKS, MetricSpec
+from geounlearn.plugins.trees import ROLES
 from geounlearn.studies.preset import Preset
 
 Scores = dict[str, Any]
-ANCHORS = ("target", "never_knew")
+ANCHORS = ROLES
 """The model before unlearning, and the retrained one."""
 # Scored set -> (the role of its rows, the column of its questions, its name in a figure)
 SETS = {
@@ -64,21 +66,6 @@ def benchmark_metrics(preset: Preset) -> list[str]:
     return [name for name in names if name not in SCORES]
 
 
-def oriented(axis: str, metric: str, value: float | None) -> float | None:
-    """The value as plotted: lower is better on the `forget` axis, higher on the `retain` axis."""
-    return None if value is None else all_metrics()[metric].cost(value) * (1 if axis == "forget" else -1)
-
-
-def axis_title(axis: str, metric: str) -> str:
-    name = metric
-    if metric in SCORES:
-        scored, kind = metric.split("_")
-        name = f"{KINDS[kind]} on {SETS[scored][2]}"
-    if all_metrics()[metric].direction == "zero":
-        name = f"|{name}|"
-    return f"−{name}" if oriented(axis, metric, 1.0) == -1 else name
-
-
 @dataclass(frozen=True)
 class StudyGoal:
     """Bring the metric `forget` to `level`, and keep as much as possible of the metric `retain`."""
@@ -95,6 +82,19 @@ class StudyGoal:
     def outcome(self, points: Sequence[Scores]) -> Scores:
         """The checkpoint that stands for a run: the first at the level, else the nearest to it."""
         return min(points, key=self.shortfall)
+
+    def is_hopeless(self, points: Sequence[Scores], best_retained: float, epochs: float) -> bool:
+        """Whether a run that is short of the level will not beat another, which kept `best_retained` there.
+
+        It has kept less at its last two checkpoints. Or half its epochs are over, and it would not arrive
+        at three times its fastest pace so far. Neither rule favours speed: a slow run often keeps the most.
+        """
+        gaps, cost = list(map(self.shortfall, points)), all_metrics()[self.retain].cost
+        if len(points) < 2 or not gaps[-1]:
+            return False
+        left, pace = epochs - points[-1]["epoch"], max(a - b for a, b in pairwise(gaps))
+        is_damaged = all(cost(point[self.retain]) > cost(best_retained) for point in points[-2:])
+        return is_damaged or (left <= epochs / 2 and 3 * pace * left < gaps[-1])
 
     def sort_key(self, points: Sequence[Scores]) -> tuple[float, float]:
         """For ranking runs, best first: reach the level, then keep the most."""

@@ -23,6 +23,8 @@ from geounlearn.studies.trials import Trial
 from geounlearn.training.precision import computes_in_bf16, training_dtype
 
 logger = logging.getLogger(__name__)
+INPUTS = ("harness", "evaluator", "rows", "weights")
+"""What a study's identity holds besides its preset."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,15 @@ class Workspace:
             shared |= {"epochs", "batch_size"}
         return self.preset.model_dump(include=shared, exclude_defaults=True) | {"seed": trial.seed}
 
+    def keeps(self, trial: Trial) -> bool:
+        """Whether its last model is saved."""
+        return trial.stage == "reported" and bool({"all", trial.method} & set(self.preset.keep))
+
+    def result(self, folder: str) -> dict[str, Any] | None:
+        """Of a trial that has finished."""
+        file = self.out / folder / "result.json"
+        return read_stored(file) if file.exists() else None
+
     def template(self) -> Template:
         return Template.named(
             load_tokenizer(self.out / "base"), self.preset.template, self.preset.system_prompt
@@ -110,11 +121,7 @@ def check_resumable(out: str | Path | None, preset: Any, inputs: Mapping[str, An
         return False
     stored = read_stored(manifest)["identity"]
     with suppress(InputError):  # Keys that are newer than the folder get their defaults.
-        keys = {
-            key: value
-            for key, value in stored.items()
-            if key not in ("harness", "rows", "weights", "plugins")
-        }
+        keys = {key: value for key, value in stored.items() if key not in (*INPUTS, "plugins")}
         stored |= validated(keys).model_dump(mode="json")
     if changed := differences(
         stored, preset.model_dump(mode="json") | dict(inputs or {}), ignored=["plugins"]
