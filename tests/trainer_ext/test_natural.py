@@ -185,7 +185,8 @@ def test_the_trainers_arguments_and_dropout_do_not_change_the_result(taught):
     )
 
 
-def test_with_a_pretrained_model_the_level_is_the_sharpened_teachers(taught, pretrained):
+def test_with_a_pretrained_model_the_level_is_the_sharpened_teachers(taught, pretrained, monkeypatch):
+    monkeypatch.setattr("geounlearn.trainer_ext.goals.schedule._AS_HARD", 3)  # This one was never pretrained.
     trainer = unlearned(taught, pretrained=pretrained)
     teachers, _ = teacher_log_odds(
         taught, pretrained, FORGET, RETAIN, trainer.geometry.trained, torch.float32
@@ -196,6 +197,14 @@ def test_with_a_pretrained_model_the_level_is_the_sharpened_teachers(taught, pre
 def test_a_run_that_is_cut_short_says_so(taught, caplog):
     unlearned(taught, args={"max_steps": 1}, rows_per_step=1)
     assert "ended before its goal" in caplog.text
+
+
+def test_a_pretrained_model_that_cannot_read_does_not_set_the_level(taught, tmp_path):
+    broken = tiny_model(**WIDE)
+    broken.model.norm.weight.data *= 100
+    broken.save_pretrained(tmp_path)
+    with_it, alone = (unlearned(taught, **keys) for keys in ({"pretrained": str(tmp_path)}, {}))
+    assert with_it.geometry.schedule.level == alone.geometry.schedule.level
 
 
 def test_a_wrong_pretrained_model_is_refused(taught, pretrained, tmp_path):

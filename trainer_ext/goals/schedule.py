@@ -20,7 +20,7 @@ from geounlearn.prompts import Example, within_tokens
 from geounlearn.scoring import log_odds, measured
 from geounlearn.trainer_ext.batches import examples_of, original
 from geounlearn.trainer_ext.goals.estimate import Goal, at_level, ranked_goals, token_loss
-from geounlearn.trainer_ext.goals.teacher import teacher_log_odds
+from geounlearn.trainer_ext.goals.teacher import shuffled_log_odds, teacher_log_odds
 from geounlearn.trainer_ext.reference import Reference
 from geounlearn.trainer_ext.rows import ForgetRetainTrainer
 from geounlearn.training import rng
@@ -30,6 +30,8 @@ logger = logging.getLogger(__name__)
 ROWS_PER_STEP = 128
 _AIM, _AIM_PER_EPOCH = 1.6, 0.1
 """The first weights' gradients lose their grip as a row fades, so steps aim at this multiple of the way to a goal."""
+_AS_HARD = 1.25
+"""Answers that are random strings are about as hard as their shuffled tokens, by up to this factor."""
 CHECKED_TOKENS, _TOLERANCE, _MOST_TRIES = 8000, 0.01, 8
 
 
@@ -72,6 +74,24 @@ class GoalSchedule(TrainerCallback):
         trainer.args.dataloader_drop_last = False
         trainer._train_batch_size = trainer.args.train_batch_size
 
+    def _teacher(
+        self, forget: Sequence[Example], retain: Sequence[Example]
+    ) -> tuple[list[Tensor] | None, float]:
+        """Its log-odds, unless they are too low to be those of any retrained model, and its sharpness."""
+        model, geometry = self.trainer.model, self.geometry
+        pretrained = geometry.settings.pretrained
+        odds, sharpness = teacher_log_odds(
+            model, pretrained, forget, retain, geometry.trained, geometry.compute_dtype
+        )
+        if (level := token_loss(odds)) <= _AS_HARD * (most := token_loss(shuffled_log_odds(model, forget))):
+            return odds, sharpness
+        logger.warning(
+            "The goals are set without pretrained=%s: its loss on the forget rows is %.1f, "
+            "and the model's is %.1f even with their tokens shuffled.",
+            *(pretrained, level, most),
+        )
+        return None, sharpness
+
     def prepare(self) -> None:
         """While every process has the whole model."""
         trainer, geometry, teacher = self.trainer, self.geometry, None
@@ -79,14 +99,9 @@ class GoalSchedule(TrainerCallback):
         forget, retain = list(dict.fromkeys(trainer.examples("forget"))), trainer.examples("retain")
         if processes.is_first:
             logger.info("Setting goals for %d forget rows", len(forget))
-        if pretrained := geometry.settings.pretrained:
+        if geometry.settings.pretrained:
             with rng.preserved(trainer.args.device):
-                teacher, sharpness = processes.first(
-                    lambda: teacher_log_odds(
-                        model, pretrained, forget, retain, geometry.trained, geometry.compute_dtype
-                    )
-                )
-            self.logs["sharpness"] = sharpness
+                teacher, self.logs["sharpness"] = processes.first(lambda: self._teacher(forget, retain))
         ranked = processes.join(ranked_goals(model, processes.share(forget), retain))
         if (tokenizer := tokenizer_of(trainer)) is not None:
             for row, goal in zip(forget, ranked, strict=True):  # Ending an answer takes no knowledge.

@@ -64,15 +64,13 @@ def _fine_tune(teacher: PreTrainedModel, retain: Sequence[Example], rate: float)
         adam.step(rows[step::steps], rate * (1 - step / steps))
 
 
-def scrambled(rows: Sequence[Example], limit: int | None = None) -> list[Example]:
+def scrambled(rows: Sequence[Example], limit: int | None = None, length: int = _PHRASE) -> list[Example]:
     """Text of the rows' kind that no model has seen: each answer's phrases in a random order.
 
     A short answer borrows phrases from the next ones. The first token, which is told by the question alone, is not labelled.
     """
     chance, found = random.Random(0), []
-    phrases = [
-        [row.targets[at : at + _PHRASE] for at in range(0, len(row.labelled), _PHRASE)] for row in rows
-    ]
+    phrases = [[row.targets[at : at + length] for at in range(0, len(row.labelled), length)] for row in rows]
     for index, row in enumerate(rows):
         own = [*phrases[index]]
         own += [phrases[(index + n) % len(rows)][0] for n in range(1, _FEWEST_PHRASES - len(own) + 1)]
@@ -94,6 +92,12 @@ def sharpness(model: PreTrainedModel, teacher: PreTrainedModel, rows: Sequence[E
     probe = scrambled(within_tokens(rows, _PROBE_TOKENS), context_length(model))
     (own,), theirs = _entropies(model, probe, [1.0]), _entropies(teacher, probe, _SHARPNESSES)
     return float(np.interp(-own, -theirs, _SHARPNESSES))
+
+
+def shuffled_log_odds(model: PreTrainedModel, rows: Sequence[Example]) -> list[Tensor]:
+    """Of the answers' tokens in a random order. Without having seen the rows, it would still find them easier than that."""
+    probe = scrambled(within_tokens(rows, _PROBE_TOKENS), context_length(model), length=1)
+    return measured(model, probe, log_odds)
 
 
 def teacher_log_odds(
