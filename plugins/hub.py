@@ -1,8 +1,10 @@
 """Uploading a model to the Hugging Face Hub."""
 
+import fnmatch
+from collections.abc import Collection
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd, HfApi
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo
 from huggingface_hub.utils import HFValidationError, validate_repo_id
 
 from geounlearn.errors import InputError, first_line
@@ -24,6 +26,16 @@ def model_files(folder: Path) -> list[Path]:
     return list(source.files_in(folder, (*_MODEL_FILES, *card)))
 
 
+def _earlier_weights(there: ModelInfo, new: Collection[str]) -> list[CommitOperationDelete]:
+    """A single file that stayed would be loaded in the place of new shards."""
+    names = [file.rfilename for file in there.siblings or ()]
+    return [
+        CommitOperationDelete(name)
+        for name in fnmatch.filter(names, "model*.safetensors*")
+        if name not in new
+    ]
+
+
 def push(folder: Path, repository: str, private: bool) -> str:
     """Returns the model's address."""
     try:
@@ -34,9 +46,13 @@ def push(folder: Path, repository: str, private: bool) -> str:
     hub = HfApi()
     try:
         address = hub.create_repo(repository, private=private, exist_ok=True)
-        hub.create_commit(address.repo_id, added, commit_message="Upload the unlearned model")
+        there = hub.model_info(address.repo_id)
+        if there.private or not private:
+            stale = _earlier_weights(there, {one.path_in_repo for one in added})
+            hub.create_commit(address.repo_id, [*stale, *added], commit_message="Upload the unlearned model")
+            return str(address)
     except Exception as error:  # Its releases raise those of different HTTP libraries.
         raise InputError(
             f"Cannot upload to {repository} ({first_line(error)}); check the network, and that HF_TOKEN may write there."
         ) from error
-    return str(address)
+    raise InputError(f"{repository} exists and is public; name another, or give private=false.")

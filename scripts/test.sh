@@ -4,4 +4,4 @@ set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/venv.sh"
 install_extras
 cd "$root"
-exec "$python" -m pytest "$@"
+OMP_NUM_THREADS=1 exec "$python" -m pytest --numprocesses=logical --maxprocesses=4 --dist=loadfile "$@"

@@ -28,7 +28,7 @@ class SubmitConfig(CommandConfig):
     push_to_hub: str | None = None
     """USER/NAME: upload the model there, with its tokenizer and licence, and no log, row or score."""
     private: bool = True
-    """Whether a repository that push_to_hub makes is private."""
+    """Whether push_to_hub makes a private repository, and refuses one that is public."""
 
 
 @command(SubmitConfig, "run")

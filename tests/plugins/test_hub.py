@@ -15,6 +15,12 @@ from tests.tiny import save_tiny
 
 
 class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        files = [{"rfilename": name} for name in self.server.files]
+        self.reply(
+            {"id": "someone/model", "private": self.server.private, "siblings": files}, self.server.status
+        )
+
     def do_POST(self):
         body, hub = self.rfile.read(int(self.headers["Content-Length"])), self.server
         url, status = f"{constants.ENDPOINT}/someone/model", 200
@@ -26,9 +32,15 @@ class Hub(BaseHTTPRequestHandler):
                 "files": [{"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in files]
             }
         else:
-            parts = [part["value"] for part in map(json.loads, body.splitlines()) if part["key"] == "file"]
-            hub.files |= {part["path"]: base64.b64decode(part["content"]) for part in parts}
+            for part in map(json.loads, body.splitlines()):
+                if part["key"] == "file":
+                    hub.files[part["value"]["path"]] = base64.b64decode(part["value"]["content"])
+                elif part["key"] == "deletedFile":
+                    del hub.files[part["value"]["path"]]
             reply = {"commitUrl": f"{url}/commit/{'0' * 40}", "commitOid": "0" * 40}
+        self.reply(reply, status)
+
+    def reply(self, reply, status=200):
         self.send_response(status)
         self.send_header("Content-Length", str(len(text := json.dumps(reply).encode())))
         self.end_headers()
@@ -41,7 +53,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(monkeypatch):
     with HTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.created, server.files, server.status = None, {}, 200
+        server.created, server.files, server.status, server.private = None, {}, 200, True
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
@@ -62,6 +74,21 @@ def test_only_the_model_is_uploaded_and_only_when_asked(hub, tmp_path):
     assert hub.files == model and "model.safetensors" in model
     assert hub.created.get("private") is True or hub.created["visibility"] == "private"
     assert f"{constants.ENDPOINT}/someone/model" in (out / "README.md").read_text()
+
+
+def test_an_existing_public_repository_must_be_asked_for_and_loses_its_earlier_weights(hub, tmp_path):
+    run, hub.private = write_run(save_tiny(tmp_path / "run")), False
+    hub.files = dict.fromkeys(
+        ["model-00001-of-00002.safetensors", "model.safetensors.index.json", "notes.md"], b""
+    )
+    with pytest.raises(InputError, match="is public"):
+        geounlearn.submit(run, push_to_hub="someone/model", out=tmp_path / "out")
+    assert "config.json" not in hub.files
+    geounlearn.submit(run, push_to_hub="someone/model", private=False, out=tmp_path / "out")
+    assert {name for name in hub.files if name.startswith(("model", "notes"))} == {
+        "model.safetensors",
+        "notes.md",
+    }
 
 
 def test_a_failed_upload_leaves_the_command_to_be_repeated(hub, tmp_path):
