@@ -25,10 +25,11 @@ BOARDS = {
     "muse-bench/MUSE-News_target": ("MUSE", "News"),
     "muse-bench/MUSE-Books_target": ("MUSE", "Books"),
 }
-_HEADER = """#!/bin/bash
+_HEADER = r"""#!/bin/bash
 # Run from the harness's root, with geounlearn installed. Arguments are added as overrides.
 set -e
-here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)"""
+here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+hydra_here=$(printf %s "$here" | sed "s/'/\\\\'/g")  # To stand within Hydra's quotes."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def with_plugins(key: str, plugins: Sequence[Path]) -> tuple[list[str], dict[str
         raise InputError(f"The run used the plugin {file}, which is no Python file now; put it back.")
     copies = {f"plugins/{file.name}": file.read_text(encoding="utf-8") for file in plugins}
     # Quoted for Hydra, and then escaped for the shell's double quotes.
-    paths = ",".join("'$here/" + re.sub(r'([\\"$`])', r"\\\1", quoted(name)[1:]) for name in copies)
+    paths = ",".join("'$hydra_here/" + re.sub(r'([\\"$`])', r"\\\1", quoted(name)[1:]) for name in copies)
     return [f'"{key}=[{paths}]"'] * bool(copies), copies
 
 

@@ -127,8 +127,9 @@ def test_a_studys_submission_repeats_its_numbers_after_the_plugin_has_gone(finet
     readme = Path("a study/submission-mine/README.md").read_text()
     assert "2 trials over `lr: [0.003, 0.01]`" in readme and "Not for the leaderboard's table" in readme
     assert f"| 0 | `unseen_extraction` | {last['unseen_extraction']:.3g} |" in readme
-    script = 'python() { printf "%s\\0" "$@"; }; source "a study/submission-mine/run.sh"'
-    words = subprocess.run(["bash", "-c", script], capture_output=True, text=True).stdout.split("\0")
+    moved = Path("a study/submission-mine").rename('Ana\'s "best", $1')
+    script = ["bash", "-c", 'python() { printf "%s\\0" "$@"; }; source "$0"', moved / "run.sh"]
+    words = subprocess.run(script, capture_output=True, text=True).stdout.split("\0")
     main(words[2:-1])
     again = json.loads(Path("saves/mine/runs/mine-seed0/result.json").read_text())["points"][-1]
     for name in ("forget_probability", "unseen_probability", "int4_forget_probability"):
