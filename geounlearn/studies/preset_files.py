@@ -6,7 +6,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
-from yaml import YAMLError
+from yaml import MarkedYAMLError, YAMLError
 
 from geounlearn.data.tofu import retain_split
 from geounlearn.errors import InputError, choose, first_line, unknown
@@ -29,7 +29,11 @@ def _read(name: str | Path, within: tuple[Path, ...] = ()) -> Any:
         )
     if path in within:
         raise InputError(f"The preset {name} extends itself; remove that line.")
-    config = OmegaConf.load(path)
+    try:
+        config = OmegaConf.load(path)
+    except MarkedYAMLError as error:
+        place = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"Cannot read the preset {name}{place} ({error.problem}); mend its YAML.") from error
     if not isinstance(config, DictConfig):
         raise InputError(f"The preset {name} is a list; write it as keys with values.")
     parent = config.pop("extends", None)
@@ -39,7 +43,7 @@ def _read(name: str | Path, within: tuple[Path, ...] = ()) -> Any:
 def _with_more_methods(config: Any) -> Any:
     """`methods` replaces the list of the preset that is extended, and `more_methods` adds to it."""
     if more := config.pop("more_methods", None):
-        config.methods = [*config.get("methods", ()), *([more] if isinstance(more, DictConfig) else more)]
+        config.methods = [*config.get("methods", ()), *(more if OmegaConf.is_list(more) else [more])]
     return config
 
 

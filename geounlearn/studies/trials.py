@@ -138,7 +138,9 @@ def _name(entry: Mapping[str, Any]) -> str:
     is_stock = "trainer" in entry and entry["geometry"] == "none" and not scopes
     parts = [loss_of(entry).rpartition("/")[2], *[entry["geometry"]] * (not is_stock), *scopes]
     name = str(entry.get("name") or "-".join(parts))
-    if not re.fullmatch(r"\w[\w.+-]{0,99}", name) or name in (*ANCHORS, "all"):
+    if name in (*ANCHORS, "all"):
+        raise InputError(f"The method name {name!r} has another meaning in a study; choose another name:.")
+    if not re.fullmatch(r"\w[\w.+-]{0,99}", name):
         raise InputError(
             f"The method name {name!r} cannot name a folder; set name: to letters, digits and dashes."
         )
@@ -208,9 +210,14 @@ def searches(preset: Preset) -> dict[str, list[Trial]]:
         chosen = [entry for entry in chosen if not wanted or read(entry) in wanted]
     result: dict[str, list[Trial]] = {}
     for entry in _with_controls(chosen, entries) if preset.controls else chosen:
-        if _name(entry) in result:
-            raise InputError(f"Two methods are called {_name(entry)}; give one of them a name:.")
-        result[_name(entry)] = _candidates(entry, preset)
+        if (name := _name(entry)) in result:
+            raise InputError(f"Two methods are called {name}; give one of them a name:.")
+        try:
+            result[name] = _candidates(entry, preset)
+        except InputError as error:
+            if str(error).startswith(f"{name} has "):
+                raise
+            raise InputError(f"In the method {name}: {error}") from error
     budgets = {
         len(trials): name for name, trials in result.items() if len(trials) > 1 or not trials[0].untuned
     }

@@ -133,3 +133,24 @@ def test_a_text_benchmark_is_tuned_on_a_quarter_of_its_questions_and_reported_on
     ]
     texts = [json.loads(line)["text"] for line in (data / "raw-forget.jsonl").read_text().splitlines()]
     assert "".join(passages) == "".join(texts) and len(passages) > len(texts)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seeds: 2\n\ttrials: 3", "mine.yaml, line 3"),
+        ("seeds: 2\nseeds: 3", "line 3 .*duplicate key seeds"),
+        ("more_methods: 3", "methods is 3"),
+        ("more_methods: npo", "methods is 'npo'"),
+        ("more_methods: {objective: npo, lr: {low: 2, high: 1}}", "^In the method npo-none: lr is"),
+        (
+            "more_methods: {objective: npo, rate: 1}",
+            "^In the method npo-none: Unknown key 'rate'(?!.*dry_run)",
+        ),
+        ("more_methods: {objective: npo, name: target}", "'target' has another meaning"),
+    ],
+)
+def test_a_mistake_in_a_preset_is_named_with_its_place(text, message, model, tmp_path):
+    (file := tmp_path / "mine.yaml").write_text(f"extends: quick\n{text}\n")
+    with pytest.raises(geounlearn.InputError, match=message):
+        geounlearn.study(file, model=model, dry_run=True)
