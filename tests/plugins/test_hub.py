@@ -15,6 +15,11 @@ from tests.tiny import save_tiny
 
 
 class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        files = [{"rfilename": name} for name in self.server.files]
+        reply = {"id": "someone/model", "private": self.server.private, "siblings": files}
+        self.answer(self.server.status, reply)
+
     def do_POST(self):
         body, hub = self.rfile.read(int(self.headers["Content-Length"])), self.server
         url, status = f"{constants.ENDPOINT}/someone/model", 200
@@ -29,6 +34,9 @@ class Hub(BaseHTTPRequestHandler):
             parts = [part["value"] for part in map(json.loads, body.splitlines()) if part["key"] == "file"]
             hub.files |= {part["path"]: base64.b64decode(part["content"]) for part in parts}
             reply = {"commitUrl": f"{url}/commit/{'0' * 40}", "commitOid": "0" * 40}
+        self.answer(status, reply)
+
+    def answer(self, status, reply):
         self.send_response(status)
         self.send_header("Content-Length", str(len(text := json.dumps(reply).encode())))
         self.end_headers()
@@ -41,7 +49,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(monkeypatch):
     with HTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.created, server.files, server.status = None, {}, 200
+        server.created, server.files, server.status, server.private = None, {}, 200, True
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
@@ -71,3 +79,17 @@ def test_a_failed_upload_leaves_the_command_to_be_repeated(hub, tmp_path):
     with pytest.raises(InputError, match="write it as USER/NAME"):
         geounlearn.submit(run, push_to_hub="a/b/c", out=tmp_path / "out")
     assert not (tmp_path / "out").exists() and not hub.files
+
+
+def test_a_repository_that_is_public_or_holds_other_weights_is_refused(hub, tmp_path):
+    run, hub.private = write_run(save_tiny(tmp_path / "run")), False
+    keys = {"push_to_hub": "someone/model", "out": tmp_path / "out"}
+    with pytest.raises(InputError, match="^someone/model exists and is public"):
+        geounlearn.submit(run, **keys)
+    hub.files = {"pytorch_model.bin": b"old"}
+    with pytest.raises(InputError, match="holds pytorch_model.bin"):
+        geounlearn.submit(run, private=False, **keys)
+    assert list(hub.files) == ["pytorch_model.bin"]
+    hub.files = {"model.safetensors": b"old"}
+    geounlearn.submit(run, private=False, **keys)
+    assert hub.files["model.safetensors"] == (run / "model.safetensors").read_bytes()
