@@ -125,6 +125,8 @@ def _as_reference(point: dict[str, Any], others: Sequence[Mapping[str, Any]]) ->
     """The retrained model is scored with nothing to compare with. Against itself, these two are 1 and 0."""
 
     def is_compared(row: Mapping[str, Any]) -> bool:
+        if "forget_quality" in row:  # At an AUC of 1, its leak is -100 either way.
+            return True
         uncompared = 100 * (1 - 2 * row.get("mia_min_k", math.nan))
         return "privleak" in row and not math.isclose(row["privleak"], uncompared, abs_tol=1e-4)
 

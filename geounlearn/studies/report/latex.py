@@ -11,10 +11,19 @@ from geounlearn.studies.report.frontier import Comparison
 from geounlearn.studies.report.summaries import Cell
 
 _WORDS = {"\\": "backslash", "^": "asciicircum", "~": "asciitilde", "<": "less", ">": "greater", "|": "bar"}
+_SYMBOLS = {
+    **{"α": "alpha", "β": "beta", "γ": "gamma", "δ": "delta", "ε": "epsilon", "ζ": "zeta", "η": "eta"},
+    **{"θ": "theta", "ι": "iota", "κ": "kappa", "λ": "lambda", "μ": "mu", "ν": "nu", "ξ": "xi", "π": "pi"},
+    **{"ρ": "rho", "σ": "sigma", "τ": "tau", "υ": "upsilon", "φ": "phi", "χ": "chi", "ψ": "psi"},
+    **{"ω": "omega", "↓": "downarrow", "↑": "uparrow", "→": "to", "≤": "leq", "≥": "geq", "∞": "infty"},
+}
+"""pdfLaTeX stops at these, unless they are given as commands."""
+_SYMBOLS |= {letter: _SYMBOLS[letter.lower()].capitalize() for letter in "ΓΔΘΛΞΠΣΥΦΨΩ"}
 _ESCAPES = str.maketrans(
     {sign: rf"\text{word} " for sign, word in _WORDS.items()}
     | {sign: rf"\{sign}" for sign in "&%$#_{}"}
-    | {"↓": r"$\downarrow$", "↑": r"$\uparrow$", "→": r"$\to$", "\n": " "}
+    | {sign: rf"$\{name}$" for sign, name in _SYMBOLS.items()}
+    | {"\n": " "}
 )
 _MOST_SCORES = 4
 """With two columns of cost, so many fit a line of 5.5 inches."""

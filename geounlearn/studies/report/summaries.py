@@ -125,6 +125,9 @@ def legend(comparison: Comparison) -> str:
         sentences.append(
             f"Each run at its first checkpoint with {goal.forget} at {goal.level:g} or better{natural}."
         )
+        target = comparison.anchors[comparison.anchors["method"] == "target"].dropna(subset=goal.forget)
+        if any(goal.shortfall(row) == 0 for row in target.to_dict("records")):
+            sentences.append("The target model already meets that goal, so reaching it shows no forgetting.")
     if (comparison.best["runs"] > 1).any():
         geometric = "; forget quality is a geometric mean" * comparison.has("forget_quality")
         sentences.append(f"Means over seeds with 95% intervals{geometric}.")

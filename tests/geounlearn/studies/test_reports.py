@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -169,6 +170,7 @@ def test_real_logs_are_compared_by_benchmark_split_and_model(real_data):
         ["{Target model}", r"$3.9{\times}10^{-22}$", "$0.599$", "$-99.5$"],
         ["{Retrained model}", "$1.000$", "$0.591$", "$0.0$"],
     ]
+    assert study.frontier.query("method == 'never_knew'")["privleak"].tolist() == [0] * 4
 
 
 def write_tree(root, runs):
@@ -264,6 +266,8 @@ def test_the_table_has_directions_intervals_cost_and_the_best_in_bold(qualities,
     assert r"{quality $\uparrow$}" in table and r"{(s) $\downarrow$}" in table
     assert r"{mine} & $\mathbf{1.0{\times}10^{-3}}$ & $0.550${\tiny$\,\pm0.635$} & $3.0$" in table
     assert r"{npo} & $1.0{\times}10^{-9}$ & $\mathbf{0.750}$" in table and r"$0.900$ & --" in table
+    table += latex_table(replace(qualities, labels={"mine": "β-NPO, Λ ≥ 2"}))
+    assert r"{$\beta$-NPO, $\Lambda$ $\geq$ 2}" in table
     if shutil.which("pdflatex"):
         source = rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{table}\end{{document}}"
         (tmp_path / "paper.tex").write_text(source.replace("{document}%", "{document}\n%"))
@@ -298,3 +302,8 @@ def test_attacks_on_a_later_checkpoint_than_the_outcome_are_shown_and_marked():
         assert "0.600*" in text and "* A run missed the goal" in text
     assert r"{none}$^\dagger$ & $0.600$" in latex_attacks(runs) and "did not reach" in latex_attacks(runs)
     assert "*" not in text_table(attacked(paper=[reaches]))
+
+
+def test_a_goal_that_the_target_already_meets_is_pointed_out():
+    assert "already meets" in text_table(attacked(target=[([0.05], 0)], none=[([0.05], 0)]))
+    assert "already meets" not in text_table(attacked(target=[([0.9], 0)], none=[([0.05], 0)]))
