@@ -23,7 +23,7 @@ _GO_WITH_THE_MODEL = {"tokenizer", "never_knew", "pretrained", "unlearned"}
 def _read(name: str | Path, within: tuple[Path, ...] = ()) -> Any:
     """A preset over the one that it `extends`."""
     path = Path(name).expanduser()
-    if path.suffix not in (".yaml", ".yml"):
+    if path.suffix.lower() not in (".yaml", ".yml"):
         path = choose(
             "preset", str(name), {file.stem: file for file in sorted(CONFIGS.glob("preset/*.yaml"))}
         )

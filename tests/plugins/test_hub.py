@@ -25,6 +25,8 @@ class Hub(BaseHTTPRequestHandler):
         url, status = f"{constants.ENDPOINT}/someone/model", 200
         if self.path == "/api/repos/create":
             hub.created, reply, status = json.loads(body), {"url": url}, hub.status
+        elif self.path == "/api/validate-yaml":  # Of the model card.
+            reply = {}
         elif "/preupload/" in self.path:
             files = json.loads(body)["files"]
             reply = {

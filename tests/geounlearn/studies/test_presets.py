@@ -138,7 +138,7 @@ def test_a_text_benchmark_is_tuned_on_a_quarter_of_its_questions_and_reported_on
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("seeds: 2\n\ttrials: 3", "mine.yaml, line 3"),
+        ("seeds: 2\n\ttrials: 3", "mine.YAML, line 3"),
         ("seeds: 2\nseeds: 3", "line 3 .*duplicate key seeds"),
         ("more_methods: 3", "methods is 3"),
         ("more_methods: npo", "methods is 'npo'"),
@@ -151,6 +151,6 @@ def test_a_text_benchmark_is_tuned_on_a_quarter_of_its_questions_and_reported_on
     ],
 )
 def test_a_mistake_in_a_preset_is_named_with_its_place(text, message, model, tmp_path):
-    (file := tmp_path / "mine.yaml").write_text(f"extends: quick\n{text}\n")
+    (file := tmp_path / "mine.YAML").write_text(f"extends: quick\n{text}\n")
     with pytest.raises(geounlearn.InputError, match=message):
         geounlearn.study(file, model=model, dry_run=True)
