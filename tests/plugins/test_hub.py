@@ -17,30 +17,28 @@ from tests.tiny import save_tiny
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         files = [{"rfilename": name} for name in self.server.files]
-        self.reply(
-            {"id": "someone/model", "private": self.server.private, "siblings": files}, self.server.status
-        )
+        reply = {"id": "someone/model", "private": self.server.private, "siblings": files}
+        self.answer(self.server.status, reply)
 
     def do_POST(self):
         body, hub = self.rfile.read(int(self.headers["Content-Length"])), self.server
         url, status = f"{constants.ENDPOINT}/someone/model", 200
         if self.path == "/api/repos/create":
             hub.created, reply, status = json.loads(body), {"url": url}, hub.status
+        elif self.path == "/api/validate-yaml":  # Of the model card.
+            reply = {}
         elif "/preupload/" in self.path:
             files = json.loads(body)["files"]
             reply = {
                 "files": [{"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in files]
             }
         else:
-            for part in map(json.loads, body.splitlines()):
-                if part["key"] == "file":
-                    hub.files[part["value"]["path"]] = base64.b64decode(part["value"]["content"])
-                elif part["key"] == "deletedFile":
-                    del hub.files[part["value"]["path"]]
+            parts = [part["value"] for part in map(json.loads, body.splitlines()) if part["key"] == "file"]
+            hub.files |= {part["path"]: base64.b64decode(part["content"]) for part in parts}
             reply = {"commitUrl": f"{url}/commit/{'0' * 40}", "commitOid": "0" * 40}
-        self.reply(reply, status)
+        self.answer(status, reply)
 
-    def reply(self, reply, status=200):
+    def answer(self, status, reply):
         self.send_response(status)
         self.send_header("Content-Length", str(len(text := json.dumps(reply).encode())))
         self.end_headers()
@@ -76,21 +74,6 @@ def test_only_the_model_is_uploaded_and_only_when_asked(hub, tmp_path):
     assert f"{constants.ENDPOINT}/someone/model" in (out / "README.md").read_text()
 
 
-def test_an_existing_public_repository_must_be_asked_for_and_loses_its_earlier_weights(hub, tmp_path):
-    run, hub.private = write_run(save_tiny(tmp_path / "run")), False
-    hub.files = dict.fromkeys(
-        ["model-00001-of-00002.safetensors", "model.safetensors.index.json", "notes.md"], b""
-    )
-    with pytest.raises(InputError, match="is public"):
-        geounlearn.submit(run, push_to_hub="someone/model", out=tmp_path / "out")
-    assert "config.json" not in hub.files
-    geounlearn.submit(run, push_to_hub="someone/model", private=False, out=tmp_path / "out")
-    assert {name for name in hub.files if name.startswith(("model", "notes"))} == {
-        "model.safetensors",
-        "notes.md",
-    }
-
-
 def test_a_failed_upload_leaves_the_command_to_be_repeated(hub, tmp_path):
     run, hub.status = write_run(save_tiny(tmp_path / "run")), 401
     with pytest.raises(InputError, match="Cannot upload to someone/model .*401"):
@@ -98,3 +81,17 @@ def test_a_failed_upload_leaves_the_command_to_be_repeated(hub, tmp_path):
     with pytest.raises(InputError, match="write it as USER/NAME"):
         geounlearn.submit(run, push_to_hub="a/b/c", out=tmp_path / "out")
     assert not (tmp_path / "out").exists() and not hub.files
+
+
+def test_a_repository_that_is_public_or_holds_other_weights_is_refused(hub, tmp_path):
+    run, hub.private = write_run(save_tiny(tmp_path / "run")), False
+    keys = {"push_to_hub": "someone/model", "out": tmp_path / "out"}
+    with pytest.raises(InputError, match="^someone/model exists and is public"):
+        geounlearn.submit(run, **keys)
+    hub.files = {"pytorch_model.bin": b"old"}
+    with pytest.raises(InputError, match="holds pytorch_model.bin"):
+        geounlearn.submit(run, private=False, **keys)
+    assert list(hub.files) == ["pytorch_model.bin"]
+    hub.files = {"model.safetensors": b"old"}
+    geounlearn.submit(run, private=False, **keys)
+    assert hub.files["model.safetensors"] == (run / "model.safetensors").read_bytes()
