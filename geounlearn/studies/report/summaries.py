@@ -50,7 +50,9 @@ def _column(comparison: Comparison, metric: str, methods: Iterable[str]) -> dict
     results = comparison.results
     cells = {method: _cell(metric, results.loc[results["method"] == method, metric]) for method in methods}
     shown = {method: float(cell.value) for method, cell in cells.items() if cell.value}
-    if (direction := comparison.direction(metric)) and metric != "epoch" and len(set(shown.values())) > 1:
+    if (direction := comparison.direction(metric)) == "zero":  # Misses on both sides of it do not cancel.
+        shown = results[metric].abs().groupby(results["method"]).mean().dropna().to_dict()
+    if direction and metric != "epoch" and len(set(shown.values())) > 1:
         cost = MetricSpec(direction, "").cost
         least = min(map(cost, shown.values()))
         cells |= {m: replace(cells[m], is_best=True) for m, value in shown.items() if cost(value) == least}
@@ -131,6 +133,9 @@ def legend(comparison: Comparison) -> str:
     if (comparison.best["runs"] > 1).any():
         geometric = "; forget quality is a geometric mean" * comparison.has("forget_quality")
         sentences.append(f"Means over seeds with 95% intervals{geometric}.")
+        runs = comparison.best["runs"]
+        if fewer := [f"{comparison.label(name)} has {n}" for name, n in runs.items() if n < runs.max()]:
+            sentences.append(f"Of {runs.max()} seeds, {', '.join(fewer)}.")
     for axis, name in comparison.axes.items():
         if comparison.direction(name) is None:
             way, other = ("lower", "higher") if axis == "forget" else ("higher", "lower")

@@ -261,6 +261,18 @@ def test_one_plot_has_every_method_in_its_own_colour_with_forget_quality_on_a_lo
     assert axes.get_ylim()[0] < 1e-20 and axes.get_xlim()[1] < 1
 
 
+def test_privacy_leaks_on_both_sides_of_zero_are_not_the_best():
+    rows = [
+        {"method": name, "objective": name, "geometry": "none", "seed": seed, "outcome": True}
+        | {"privleak": leak, "model_utility": 0.5}
+        for name, leaks in {"wild": [-60, 60, 0], "steady": [4, 6]}.items()
+        for seed, leak in enumerate(leaks)
+    ]
+    table = latex_table(Comparison.of("", rows, {"forget": "privleak", "retain": "model_utility"}))
+    assert r"{steady} & $\mathbf{5.0}$" in table and "{wild} & $0.0$" in table
+    assert "Of 3 seeds, steady has 2." in table
+
+
 def test_the_table_has_directions_intervals_cost_and_the_best_in_bold(qualities, tmp_path):
     table = latex_table(qualities)
     assert r"{quality $\uparrow$}" in table and r"{(s) $\downarrow$}" in table
