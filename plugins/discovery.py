@@ -32,6 +32,7 @@ HANDLERS = {
     "AttackEvaluator": (_EVALUATORS, "geounlearn.plugins.attacks"),
     "FastTOFUEvaluator": (_EVALUATORS, "geounlearn.plugins.benchmarks"),
     "FastMUSEEvaluator": (_EVALUATORS, "geounlearn.plugins.benchmarks"),
+    "RWKUEvaluator": (_EVALUATORS, "geounlearn.plugins.benchmarks"),
 }
 
 
