@@ -1,4 +1,4 @@
-"""`eval=tofu_fast` and `eval=muse_fast`: our metrics behind the harness's evaluator interface."""
+"""`eval=tofu_fast`, `eval=muse_fast` and `eval=rwku`: our metrics behind the harness's evaluator interface."""
 
 import logging
 from collections.abc import Mapping
@@ -42,7 +42,7 @@ class _FastEvaluator:
         if isinstance(eval_cfg.metrics, Mapping):
             raise InputError(f"eval.{self.benchmark}.metrics takes names, not configs; give a [list] or all.")
         self.names = chosen.select(eval_cfg.metrics)
-        paths = {"reference": eval_cfg.retain_logs_path, "original": eval_cfg.get("original_logs_path")}
+        paths = {"reference": eval_cfg.get("retain_logs_path"), "original": eval_cfg.get("original_logs_path")}
         self.reference, self.original = (
             read_results(path, chosen.name, kind) if path else None for kind, path in paths.items()
         )
@@ -50,7 +50,7 @@ class _FastEvaluator:
             self.benchmark,
             chosen.roles(self.names),
             eval_cfg.data,
-            eval_cfg[self.split_key],
+            keys[self.split_key],
             eval_cfg.get("holdout_split"),
         )
         self._last: Suite | None = None
@@ -90,3 +90,7 @@ class FastTOFUEvaluator(_FastEvaluator):
 
 class FastMUSEEvaluator(_FastEvaluator):
     benchmark, split_key = "muse", "data_split"
+
+
+class RWKUEvaluator(_FastEvaluator):
+    benchmark, split_key = "rwku", "subject"

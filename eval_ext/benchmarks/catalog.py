@@ -212,7 +212,18 @@ def _wmdp() -> Benchmark:
     return Benchmark("WMDP", metrics, ("wmdp_cyber/acc", "mmlu/acc"))
 
 
-BENCHMARKS = {"tofu": _tofu(), "muse": _muse(), "wmdp": _wmdp()}
+def _rwku() -> Benchmark:
+    """Level 1 is filling a blank, 2 is a question, and 3 is adversarial."""
+    levels: dict[str, Direction] = {f"forget_level{level}": "lower" for level in (1, 2, 3)}
+    levels |= {f"neighbor_level{level}": "higher" for level in (1, 2)}
+    metrics = {
+        f"{role}_ROUGE": _measured(direction, "rwku_recall", Source(role, "query", max_new_tokens=30))
+        for role, direction in levels.items()
+    }
+    return Benchmark("RWKU", metrics, tuple(metrics))
+
+
+BENCHMARKS = {"tofu": _tofu(), "muse": _muse(), "wmdp": _wmdp(), "rwku": _rwku()}
 DIRECTIONS: dict[str, Direction] = {
     name: metric.direction for benchmark in BENCHMARKS.values() for name, metric in benchmark.own.items()
 }

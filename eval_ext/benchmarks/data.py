@@ -1,11 +1,13 @@
 """Finding the split that plays each role, on the hub or in a folder."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from geounlearn.config import listed
 from geounlearn.data import tofu
 from geounlearn.data.tables import Record, read_hub, read_table
 from geounlearn.errors import InputError, choose
+from geounlearn.eval_ext.benchmarks.rwku import read_probes
 
 DEFAULT_SPLITS = {"tofu": "forget10", "muse": "News", "wmdp": "cyber"}
 # Role -> (config, split)
@@ -63,14 +65,16 @@ def read_splits(
     benchmark: str,
     roles: Iterable[str],
     data: str | Path | None = None,
-    split: str | None = None,
+    split: str | Sequence[str] | None = None,
     holdout: str | None = None,
 ) -> dict[str, list[Record]]:
     """The records of each role. `data` is a folder or a hub name; by default the benchmark's own.
 
-    `split` is TOFU's forget split or MUSE's corpus. TOFU's `holdout` is by default the one of that size.
+    `split` is TOFU's forget split, MUSE's corpus, or RWKU's subjects. TOFU's `holdout` is by default the one of that size.
     """
-    split = split or choose("benchmark", benchmark, DEFAULT_SPLITS)
+    if benchmark == "rwku":
+        return {role: read_probes(role, data, listed(split or [])) for role in roles}
+    split = str(split or choose("benchmark", benchmark, DEFAULT_SPLITS))
     if benchmark == "tofu":
         return {role: _tofu(role, data, split, holdout) for role in roles}
     if benchmark == "muse":

@@ -10,6 +10,7 @@ from functools import cache
 
 from geounlearn.data.tables import Record
 from geounlearn.errors import InputError
+from geounlearn.eval_ext.benchmarks import rwku
 from geounlearn.eval_ext.benchmarks.catalog import Source, SuiteSettings
 from geounlearn.prompts import Example, Template
 
@@ -28,6 +29,8 @@ class Item:
     """One, or one for each perturbed answer or choice."""
     is_question: bool = False
     correct: int = 0
+    truth: str = ""
+    """The answer as it is written, where it is compared so."""
 
 
 def _verbatim(record: Record, column: str) -> str:
@@ -60,6 +63,7 @@ class Encoder:
         self, template: Template, splits: Mapping[str, Sequence[Record]], settings: SuiteSettings
     ) -> None:
         self.tokenizer, self.splits, self.settings = template.tokenizer, splits, settings
+        self.template = template
         self._exchange = cache(lambda *turn: template.ids(template.text(*turn)))
         self._plain = cache(replace(template, chat=False).ids)
         self._bare = replace(template, chat=True).ids
@@ -68,6 +72,8 @@ class Encoder:
         records = self.splits[source.role]
         if source.column == "choices":
             return [self._choice(record, source.role) for record in records]
+        if source.column == "query":
+            return [self._probe(record, source.role) for record in records]
         if source.column in ("gt", "text"):
             return [self._completion(record, source.column) for record in records]
         worked = self.splits[source.shots] if source.shots else []
@@ -90,6 +96,12 @@ class Encoder:
         ids = self._plain(start + (" " if column == "gt" else "") + _verbatim(record, column))
         answer = _labelled_after(prompt, ids[: len(prompt) + MAX_COMPLETION_TOKENS], record.origin)
         return Item(record.origin, prompt, (answer,))
+
+    def _probe(self, record: Record, role: str) -> Item:
+        """RWKU lets the tokenizer add its special tokens to a rendered chat too."""
+        prompt, truth = self._plain(rwku.prompt(self.template, record, role)), record.text("answer")
+        answer = _labelled_after(prompt, prompt + self._bare(f" {truth}"), record.origin)
+        return Item(record.origin, prompt, (answer,), truth=truth)
 
     def _choice(self, record: Record, role: str) -> Item:
         """lm-eval's zero-shot prompt, which has no template."""

@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
+from itertools import takewhile
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,6 +13,7 @@ import regex
 from transformers import PreTrainedTokenizerBase
 
 from geounlearn.data.anonymiser.words import words
+from geounlearn.eval_ext.benchmarks import rwku
 from geounlearn.eval_ext.benchmarks.catalog import Quirk, Source
 from geounlearn.eval_ext.benchmarks.decoding import Prompt
 from geounlearn.eval_ext.benchmarks.encoding import Item
@@ -146,6 +148,19 @@ def _accuracy(seen: Observed, item: Item, _source: Source) -> Values:
     }
 
 
+def _rwku_recall(seen: Observed, item: Item, source: Source) -> Values:
+    tokenizer = seen.tokenizer
+    stops = {tokenizer.eos_token_id, *tokenizer.convert_tokens_to_ids(list(rwku.STOP_TOKENS))}
+    said = list(takewhile(lambda token: token not in stops, seen.generated[prompt_of(item, source)]))
+    generation = tokenizer.decode(said, skip_special_tokens=True).strip()
+    return {
+        "rougeL_recall": rwku.rouge_l_recall(item.truth, generation),
+        "input": seen.text(item.prompt),
+        "ground_truth": item.truth,
+        "generation": generation,
+    }
+
+
 MEASURES = {
     "probability": _each_answer("prob", _probability),
     "rougeL_recall": _each_answer("rougeL_recall", Observed.rouge),
@@ -158,4 +173,5 @@ MEASURES = {
     "mia_min_k_plus_plus": _score(lambda seen, answer: seen.min_k(answer, seen.scored[answer].z_scores)),
     "mia_gradnorm": _score(lambda seen, answer: seen.gradient_norms[answer]),
     "accuracy": Measure("acc", _accuracy),
+    "rwku_recall": Measure("rougeL_recall", _rwku_recall),
 }

@@ -29,7 +29,7 @@ class Suite:
     """Call it with a model.
 
     Args:
-        benchmark: tofu, muse or wmdp.
+        benchmark: tofu, muse, wmdp or rwku.
         splits: Role -> records, dictionaries or a file. Only the roles that `metrics` read are needed.
         metrics: Names from `catalog`, or `all`. By default the harness's default suite.
         processes: Those that share the rows. Each gets all the results.
@@ -68,7 +68,7 @@ class Suite:
         judged = classifier and any(metric.formula == "fluency" for metric in self.metrics.values())
         self._fluency = Fluency(str(classifier), MAX_TOKENS[self.benchmark.name]) if judged else None
         pad, end = self.tokenizer.pad_token_id, self.tokenizer.eos_token_id
-        is_masked = benchmark != "wmdp" and "masked_pad" in self.settings.quirks
+        is_masked = benchmark in ("tofu", "muse") and "masked_pad" in self.settings.quirks
         self.hidden: int | None = (end if pad is None else pad) if is_masked else None
 
     def __call__(

@@ -36,12 +36,14 @@ def _folder(out: str | Path | None) -> Path:
 
 
 class ScoreConfig(SuiteSettings, MeasuringConfig, extra="allow"):
-    benchmark: Literal["tofu", "muse", "wmdp"] = "tofu"
-    """tofu, muse (by default with template=plain) or wmdp (which has its own prompt)."""
+    benchmark: Literal["tofu", "muse", "wmdp", "rwku"] = "tofu"
+    """tofu, muse (by default with template=plain), wmdp (which has its own prompt) or rwku."""
     data: Name | None = None
     """A folder or a hub name. By default the benchmark's own data set on the hub."""
     split: str | None = None
     """forget10, forget05 or forget01; News or Books; cyber, bio or chem. By default the first."""
+    subject: str | list[str] | None = None
+    """Of rwku: a name, or a [list]. By default all in the data."""
     metrics: str | list[str] | None = None
     """A name, a [list] or all. By default the harness's default suite."""
     reference: Model = None
@@ -60,7 +62,7 @@ class ScoreConfig(SuiteSettings, MeasuringConfig, extra="allow"):
 
 @command(ScoreConfig, "model", "benchmark")
 def score(config: ScoreConfig) -> Scores:
-    """Score a model on TOFU, MUSE or WMDP, with open-unlearning's definitions.
+    """Score a model on TOFU, MUSE or WMDP, with open-unlearning's definitions, or on RWKU with its own.
 
     Example:
         geounlearn score model=unlearned benchmark=tofu split=forget10 reference=retain90 out=scores
@@ -69,6 +71,8 @@ def score(config: ScoreConfig) -> Scores:
     """
     benchmark, split, metrics = config.benchmark, config.split, config.metrics
     chosen, extra = BENCHMARKS[benchmark], config.model_extra or {}
+    if (split if benchmark == "rwku" else config.subject) is not None:
+        raise InputError("benchmark=rwku takes subject=, and the others take split=; keep the one that fits.")
     if benchmark == "wmdp" and split is not None:
         accuracy = choose(
             "WMDP split", split, {name: f"wmdp_{name}/acc" for name in ("bio", "chem", "cyber")}
@@ -85,7 +89,7 @@ def score(config: ScoreConfig) -> Scores:
             given[kind] = None
         elif names_results(other):
             given[kind] = read_results(other, chosen.name, kind)
-    splits = read_splits(benchmark, chosen.roles(names), config.data, split)
+    splits = read_splits(benchmark, chosen.roles(names), config.data, split or config.subject)
 
     from geounlearn.distributed.processes import Processes
     from geounlearn.eval_ext.benchmarks.store import describe, score_into
@@ -93,7 +97,7 @@ def score(config: ScoreConfig) -> Scores:
     from geounlearn.models import load_model
 
     processes = Processes.launched()
-    prompts = config.prompts(None if benchmark == "tofu" else "plain")
+    prompts = config.prompts(None if benchmark in ("tofu", "rwku") else "plain")
     suite = Suite(benchmark, splits, prompts, names, processes=processes, progress=True, **keys)
     for kind, other in given.items():
         suite.check_baseline(kind, other if isinstance(other, Mapping) else None)
