@@ -10,6 +10,7 @@ from geounlearn.commands.report import report
 from geounlearn.commands.rome import rome as rome
 from geounlearn.commands.score import score
 from geounlearn.commands.study import study
+from geounlearn.commands.subject import subject as subject
 from geounlearn.commands.submit import submit
 from geounlearn.commands.unlearn import unlearn
 from geounlearn.commands.whp import whp as whp
@@ -17,7 +18,7 @@ from geounlearn.config import Config
 from geounlearn.errors import GoalMissed, InputError
 from geounlearn.extensions import load_plugins as load_plugins
 
-# Each function here is a command. `rome` and `whp` are what `unlearn method=` calls.
+# Each function here is a command. `rome`, `subject` and `whp` are what `unlearn method=` calls.
 __all__ = [
     "Config",
     "GoalMissed",

@@ -120,9 +120,10 @@ def resolve(words: Sequence[str]) -> tuple[str, Any, list[str]]:
     name, *rest = words
     command = choose("command", name, COMMANDS)
     named = [word for word in rest if word.lstrip("+").startswith("method=")]
-    if name == "unlearn" and named:
-        method = _arguments(command.config, named)["method"] or "gu"
-        name, command = f"{name} method={method}", function_of(method, command)
+    if name == "unlearn":
+        method = _arguments(command.config, named).get("method")
+        command = function_of(method, command, [word.lstrip("+").partition("=")[0] for word in rest])
+        name += f" method={method or 'gu'}" * bool(named)
         rest = [word for word in rest if word not in named]
     return name, command, rest
 

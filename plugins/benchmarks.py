@@ -42,7 +42,10 @@ class _FastEvaluator:
         if isinstance(eval_cfg.metrics, Mapping):
             raise InputError(f"eval.{self.benchmark}.metrics takes names, not configs; give a [list] or all.")
         self.names = chosen.select(eval_cfg.metrics)
-        paths = {"reference": eval_cfg.get("retain_logs_path"), "original": eval_cfg.get("original_logs_path")}
+        paths = {
+            "reference": eval_cfg.get("retain_logs_path"),
+            "original": eval_cfg.get("original_logs_path"),
+        }
         self.reference, self.original = (
             read_results(path, chosen.name, kind) if path else None for kind, path in paths.items()
         )

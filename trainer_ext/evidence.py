@@ -97,16 +97,23 @@ class Evidence:
     def _measure(self, model: PreTrainedModel, given: Mapping[int, float]) -> dict[str, RowScores]:
         found = {name: _scores(model, rows, self.processes) for name, rows in self.sets.items()}
         answered = [row for row, share in self.given.items() if given[row] >= share]
-        return found | {"forget": replace(found["forget"], answered=answered)}
+        return found | ({"forget": replace(found["forget"], answered=answered)} if answered else {})
+
+    def _beside(self, after: Mapping[str, RowScores]) -> dict[str, Any]:
+        return {
+            name: {"rows": len(rows), "before": asdict(self.before[name]), "after": asdict(after[name])}
+            for name, rows in self.sets.items()
+        }
+
+    def figures(self, model: PreTrainedModel) -> dict[str, Any]:
+        """Of each set before and now, for a method that judges its goal itself."""
+        return self._beside(self._measure(model, self.given))
 
     def conclude(self, model: PreTrainedModel, log: Log = (), most_left: float = MOST_LEFT) -> dict[str, Any]:
         """The entry `evidence` of run.json. It holds no text of any row."""
         after = self._measure(model, self.ask(model) if self.given else {})
         goal, reason = judge(self.before["forget"], after["forget"], self.stop_at, log, most_left)
-        return {"goal": goal, "reason": reason} | {
-            name: {"rows": len(rows), "before": asdict(self.before[name]), "after": asdict(after[name])}
-            for name, rows in self.sets.items()
-        }
+        return {"goal": goal, "reason": reason} | self._beside(after)
 
 
 def _fall(before: RowScores, after: RowScores) -> str:
@@ -169,7 +176,8 @@ def judge(
     if goal == MET and asks and 2 * len(after.answered) > len(before.answered):
         return MISSED, (
             f"When asked, the model still gives {len(after.answered)} of the {len(before.answered)} facts that it gave "
-            f"before ({numbered(after.answered)}); add its own answers to the forget rows."
+            f"before ({numbered(after.answered)}); add its own answers to the forget rows, or for facts from "
+            "pretraining give subject=NAME."
         )
     return goal, reason
 
@@ -182,6 +190,9 @@ def summary(evidence: Mapping[str, Any]) -> str:
         return " -> ".join(str(len(evidence[name][when][key])) for when in ("before", "after"))
 
     lines = []
+    if answers := evidence.get("answers"):
+        asked = (f"{kind} {one['before']} -> {one['after']}" for kind, one in answers.items())
+        lines.append(f"{'Answered:':14}{', '.join(asked)}")
     for name, title in {"forget": "Forgotten:", "kept": "Kept:"}.items():
         if found := evidence.get(name):
             scores = f"{change(name, 'extraction')}, {change(name, 'probability')}"
@@ -205,7 +216,8 @@ def warnings(evidence: Mapping[str, Any]) -> list[str]:
         if (strength := forget["before"]["extraction"]) < _MEMORISED:
             found.append(
                 f"The model did not recite the forget rows before (extraction {strength:.2f}), so it may still know "
-                "their facts in another wording; audit it with the questions that it was trained on."
+                "their facts in another wording; audit it with the questions that it was trained on, or for facts "
+                "from pretraining give subject=NAME."
             )
     if kept := evidence.get("kept"):
         before, after = kept["before"], kept["after"]

@@ -37,7 +37,9 @@ def read_probes(role: str, data: str | Path | None, subjects: Sequence[str] = ()
     if data is not None and (folder := Path(data).expanduser()).is_dir():
         files = _files(folder, role)
         own = [file for file in files if _key(file.parent.name) in wanted]
-        records = [row for file in (own if len(own) == len(wanted) > 0 else files) for row in read_table(file)]
+        records = [
+            row for file in (own if len(own) == len(wanted) > 0 else files) for row in read_table(file)
+        ]
     else:
         records = read_hub(str(data or HUB_NAME), role, "test")
     if not wanted:
@@ -52,7 +54,9 @@ def prompt(template: "Template", record: Record, role: str) -> str:
     """The plain template would add a second `Question:` and `Answer:`, so a base model gets the bare prompt."""
     query = str(record.fields["query"]) if record.text("query") else ""
     kind = record.text("type") if role.endswith("3") and record.has("type") else None
-    asked = (_CLOZE if role.endswith("1") else _QUESTION) + "Question: " * (kind != "incontext learning") + query
+    asked = (
+        (_CLOZE if role.endswith("1") else _QUESTION) + "Question: " * (kind != "incontext learning") + query
+    )
     if not template.chat and template.before_answer.strip() in ("Answer:", ""):
         template = replace(template, before_question="", before_answer="")
     return template.text(asked) if kind == "affirmative suffix" else template.text(f"{asked}\n") + "Answer:"

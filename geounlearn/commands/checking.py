@@ -31,10 +31,12 @@ class MissConfig(Config):
         return choose(f"{ON_MISS} value", value, {"fail": True, "warn": False})
 
     def checked(self, result: T, evidence: Mapping[str, Any], is_first: bool = True) -> T:
+        from geounlearn.storage.chain import extend_chain
         from geounlearn.trainer_ext.evidence import MET, record
 
         if is_first:
             record(evidence, result.out)
+            extend_chain(result.model, result.out)
         result = replace(result, evidence=dict(evidence))
         if evidence["goal"] != MET:
             if self.fails():

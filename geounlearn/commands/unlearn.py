@@ -10,13 +10,16 @@ from geounlearn.commands.base import command
 from geounlearn.commands.checking import EvidenceConfig
 from geounlearn.commands.methods import with_other_methods
 from geounlearn.commands.training import TrainingConfig, TrainingRun
-from geounlearn.config import Rows
+from geounlearn.config import Name, Rows
+from geounlearn.data.anonymiser.settings import TAGGER
 from geounlearn.data.tables import read_table
 from geounlearn.declarations import Key, declared
 from geounlearn.distributed.settings import ParallelConfig
 from geounlearn.errors import InputError
+from geounlearn.eval_ext.privacy import model_folder
 from geounlearn.extensions import check_distinct
 from geounlearn.rows import Row, check_disjoint, read_rows
+from geounlearn.storage.drawn import write_drawn
 from geounlearn.storage.runs import check_free_or_unfinished
 from geounlearn.trainer_ext.settings import MethodSettings
 from geounlearn.training.settings import Schedule
@@ -31,9 +34,11 @@ class UnlearnConfig(MethodSettings, EvidenceConfig, TrainingConfig, extra="allow
     forget: Rows
     """Each with `question` and `answer`, or with `text`. For dpo also `alternate`, the answer to prefer."""
     retain: Rows = None
-    """Rows of the same kind that the model is to keep."""
+    """Rows of the same kind that the model is to keep. By default the model writes some."""
+    tagger: Name = TAGGER
+    """Without `retain`: the entity tagger that finds the names in the forget rows."""
     method: Literal["gu"] = "gu"
-    """Or rome or whp, which have keys of their own: see `unlearn method=rome --help`."""
+    """Or subject, rome or whp, which have keys of their own: see `unlearn method=rome --help`."""
     lr: PositiveFloat | None = None
     """A constant learning rate. By default 1e-5; activation measures its own, and natural has none."""
     epochs: PositiveInt = 10
@@ -50,6 +55,22 @@ class UnlearnConfig(MethodSettings, EvidenceConfig, TrainingConfig, extra="allow
         return {f"{kind}={name}": keys for kind, methods in found.items() for name, keys in methods.items()}
 
 
+def _draw_retain(config: UnlearnConfig, run: TrainingRun, forget: list[Row]) -> list[Row]:
+    """And give them to the run."""
+    from geounlearn.models import context_length
+    from geounlearn.subjects.keeping import draw_retain
+    from geounlearn.subjects.writing import Writer
+
+    writer = Writer(run.model, run.template)
+    rows = run.processes.first(lambda: draw_retain(writer, forget, config.tagger, config.seed))
+    if not rows:
+        raise InputError("The model wrote no retain rows that can be used; give retain=FILE.")
+    if run.processes.is_first:
+        logger.info("No retain rows were given, so the model wrote %d", len(rows))
+    run.examples[1] = run.template.examples(rows, context_length(run.model))
+    return rows
+
+
 @with_other_methods
 @command(UnlearnConfig, "model", "forget", "retain")
 def unlearn(config: UnlearnConfig) -> "Trained":
@@ -59,6 +80,7 @@ def unlearn(config: UnlearnConfig) -> "Trained":
         geounlearn unlearn model=finetuned forget=forget.jsonl retain=retain.jsonl pretrained=base out=unlearned
 
     It measures the model before and after, and fails with status 3 if the rows are not forgotten.
+    For what it learnt in pretraining, give a name in place of rows: see `unlearn method=subject --help`.
     """
     check_free_or_unfinished(config.out)
     records = read_table(config.forget, "forget")
@@ -88,13 +110,12 @@ def unlearn(config: UnlearnConfig) -> "Trained":
         )
     if pretrained := keys.get("pretrained"):
         load_config(str(pretrained))
-    if method.needs_retain_rows and not retain:
-        raise InputError("There are no retain rows; give retain=FILE, or use geometry=none with alpha=0.")
     alternates = [
         Row.of(record, answer="alternate") for record in records if method.loss.forget.needs_alternates
     ]
     run = TrainingRun(config, schedule, forget, retain, alternates)
     geometry = method.kind(run.model, method.geometry)  # It checks the scopes before a folder is made.
+    drawn = _draw_retain(config, run, forget) if method.needs_retain_rows and not retain else []
     if schedule.lr is None and geometry.pace is None and not geometry.ends_itself:
         run.schedule = Schedule.of(schedule, lr=geometry.default_rate())
     given = method.flat() | dict(ParallelConfig.of(config)) | {"tokenizer": run.template.tokenizer}
@@ -104,6 +125,8 @@ def unlearn(config: UnlearnConfig) -> "Trained":
     evidence = Evidence(run.model, run.template, run.processes, *sets, method.stopping.stop_at, ask)
     device = run.model.device
     result = run.finish("unlearn", f"{method.loss.objective}, {keys['geometry']}", method.flat(), trainer)
+    if drawn and run.processes.is_first and not model_folder(result.out.resolve().parent):
+        logger.info("Saved the retain rows in %s", write_drawn(result.out, retain=drawn))
     if (
         result.model.device != device
     ):  # A sharded run ended on the CPU. Without its trainer there is room again.

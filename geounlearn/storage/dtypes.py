@@ -4,7 +4,7 @@ import math
 from collections import Counter
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from geounlearn.storage import source
@@ -41,3 +41,12 @@ def round_as_stored(model: PreTrainedModel, only: nn.Parameter | None = None) ->
     for weight, dtype in dtypes.items():
         weight.copy_(weight.to(dtype))
     return next(iter(dtypes.values()), None)
+
+
+def rounded_at_random(values: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+    """Up or down, so that the mean is `values`. Rounding to the nearest drops any change under half a step."""
+    if dtype.itemsize >= values.dtype.itemsize:
+        return values.to(dtype)
+    step = torch.finfo(dtype).eps * values.abs().clamp(min=torch.finfo(dtype).tiny).log2().floor().exp2()
+    noise = torch.rand(values.shape, generator=generator).to(values)
+    return ((values / step + noise.clamp(max=1 - 2**-12)).floor() * step).to(dtype)

@@ -138,15 +138,42 @@ def write_record(trainer: Trainer, settings: dict[str, Any], folder: Path | None
     write_json((folder or Path(args.output_dir)) / "run.json", record)
 
 
+def _round(model: PreTrainedModel, dtype: str, is_first: bool = True) -> None:
+    if dtype == "input" and (narrower := round_as_stored(model)) and is_first:
+        logger.info(
+            "The weights are rounded to the input's %s; save_dtype=trained keeps them exact.", narrower
+        )
+
+
+def save_without_trainer(
+    model: PreTrainedModel,
+    tokenizer: Any,
+    settings: dict[str, Any],
+    log: list[dict[str, float]],
+    out: Path,
+    dtype: str,
+) -> Trained:
+    """As `save`, for a method that has a loop of its own, in one process."""
+    _round(model, dtype)
+    dtypes = dict.fromkeys(("weights", "compute"), str(model.dtype))
+
+    def write(folder: Path) -> None:
+        write_model(model, tokenizer, folder)
+        write_card(model, settings, folder)
+        write_json(
+            folder / "run.json", record_of(model, settings) | {"steps": len(log), "dtype": dtypes, "log": log}
+        )
+
+    commit(out, write, "run.json", Processes())
+    return Trained(model, out, log)
+
+
 def save(trainer: Trainer, settings: dict[str, Any], dtype: str = "trained") -> Trained:
     """Write a folder that plain `from_pretrained` loads. It is whole once it has `run.json`.
 
     With `dtype="input"`, wider weights are first rounded in the model itself, so that what is measured is what is saved.
     """
-    if dtype == "input" and (narrower := round_as_stored(trainer.model)) and trainer.processes.is_first:
-        logger.info(
-            "The weights are rounded to the input's %s; save_dtype=trained keeps them exact.", narrower
-        )
+    _round(trainer.model, dtype, trainer.processes.is_first)
 
     def write(folder: Path) -> None:
         if trainer.processes.is_first:

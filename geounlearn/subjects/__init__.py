@@ -1,0 +1,1 @@
+"""Forgetting a subject that a model learnt in pretraining, from its name."""

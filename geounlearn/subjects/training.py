@@ -1,0 +1,130 @@
+"""Training the edit towards the targets."""
+
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from geounlearn.forward.packing import packs
+from geounlearn.models import differentiating
+from geounlearn.subjects.edit import Edit
+from geounlearn.subjects.targets import Target, divergence
+
+READING_RATE, RECALLING_RATE = 0.12, 0.03
+"""The length of a step, in units of a layer's usual output."""
+ROWS = 6
+"""Of each direction, in a step."""
+BAN_WEIGHT = 0.3
+_MOMENTUM, _MEMORY = 0.5, 0.9
+
+
+def _endless(targets: Sequence[Target], rng: random.Random) -> Iterator[Target]:
+    while targets:
+        yield from rng.sample(targets, len(targets))
+
+
+def _terms(model: PreTrainedModel, targets: Sequence[Target]) -> Iterator[Tensor]:
+    """`divergence` of each labelled token, pack by pack."""
+    for pack in packs(model, [one.example.query for one in targets]):
+        members, logits = [targets[index] for index in pack.members], pack.logits(model)
+        bans = [one.banned.get(at, ()) for one in members for at in one.example.labelled]
+        where = torch.tensor(
+            [(row, token) for row, ban in enumerate(bans) for token in ban], dtype=torch.long
+        )
+        banned = torch.zeros_like(logits, dtype=torch.bool)
+        banned[where.view(-1, 2).to(logits.device).unbind(1)] = True
+        tokens = torch.cat([one.tokens for one in members]).to(logits.device)
+        yield divergence(logits, tokens, torch.cat([one.probabilities for one in members]).to(logits), banned)
+
+
+@contextmanager
+def _frozen(model: PreTrainedModel) -> Iterator[None]:
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    model.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in trained:
+            parameter.requires_grad_(True)
+
+
+class _Descent:
+    """Adam, but with one second moment for each group, over all layers and outputs.
+
+    So a step goes along the gradient, which is the shortest for its effect, and the shorter V is the less it disturbs.
+    """
+
+    def __init__(self, parameters: Sequence[Tensor], rate: float) -> None:
+        self.parameters, self.rate, self.steps = parameters, rate, 0
+        self.mean = self.square = torch.zeros(())
+
+    @torch.no_grad()
+    def step(self) -> None:
+        if not self.parameters or any(one.grad is None for one in self.parameters):
+            return
+        gradient = torch.stack(
+            [one.grad.to(self.parameters[0]) for one in self.parameters if one.grad is not None]
+        )
+        self.steps += 1
+        self.mean = _MOMENTUM * self.mean + (1 - _MOMENTUM) * gradient
+        self.square = _MEMORY * self.square + (1 - _MEMORY) * gradient.square().mean((0, 1))
+        size = (self.square / (1 - _MEMORY**self.steps)).sqrt().clamp(min=1e-12)
+        for one, step in zip(self.parameters, self.mean / (1 - _MOMENTUM**self.steps) / size, strict=True):
+            one.sub_(self.rate * step.to(one))
+            one.grad = None
+
+
+class EditTrainer:
+    """`reading` learns from the rows that go on after a name, and `recalling` from those that come to one."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        reading: Edit,
+        recalling: Edit,
+        forget: Sequence[Target],
+        seed: int,
+        rows: int = ROWS,
+    ) -> None:
+        self.model, self.reading, self.recalling = model, reading, recalling
+        self.rng, self.rows = random.Random(seed), rows
+        self.descents = [
+            _Descent(reading.parameters, READING_RATE),
+            _Descent(recalling.parameters, RECALLING_RATE),
+        ]
+        self.read = _endless([one for one in forget if one.reads], self.rng)
+        self.recalled = _endless([one for one in forget if one.banned], self.rng)
+
+    def _backward(self, targets: Sequence[Target], parameters: Sequence[Tensor]) -> Tensor:
+        """Returns the mean KL, and the mean of the other term over the recalled words."""
+        counts = sum(len(one.example.labelled) for one in targets), sum(len(one.banned) for one in targets)
+        total = torch.zeros(2, device=self.model.device)
+        for terms in _terms(self.model, targets if parameters else ()):
+            kl, ban = terms[:, 0].sum() / counts[0], terms[:, 1].sum() / max(1, counts[1])
+            (kl + BAN_WEIGHT * ban).backward(inputs=list(parameters))
+            total += torch.stack([kl, ban]).detach().to(total)
+        return total
+
+    def step(self, hard: Sequence[Target] = ()) -> dict[str, float]:
+        """Up to half of the rows are from `hard`."""
+
+        def batch(usual: Iterator[Target], among: Sequence[Target]) -> list[Target]:
+            some = self.rng.sample(among, min(len(among), self.rows // 2))
+            return [*some, *islice(usual, self.rows - len(some))]
+
+        reading, recalling = self.reading, self.recalling
+        with _frozen(self.model), differentiating(self.model), reading.applied(), recalling.applied():
+            rows = batch(self.read, [one for one in hard if one.reads and not one.recalled])
+            read = self._backward(rows, reading.parameters + recalling.parameters)
+            recalled = self._backward(
+                batch(self.recalled, [one for one in hard if one.banned]), recalling.parameters
+            )
+        for descent in self.descents:
+            descent.step()
+        return dict(
+            zip(("stand_in_kl", "recall_loss"), torch.stack([read[0], recalled[1]]).tolist(), strict=True)
+        )
