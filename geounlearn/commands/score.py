@@ -8,7 +8,7 @@ from typing import Any, Literal
 from geounlearn.commands.base import MeasuringConfig, command
 from geounlearn.config import Model, Name
 from geounlearn.declarations import Key, declared, dotted
-from geounlearn.errors import choose
+from geounlearn.errors import InputError, choose
 from geounlearn.eval_ext.benchmarks.baselines import names_results, read_results
 from geounlearn.eval_ext.benchmarks.catalog import BENCHMARKS, Baseline, SuiteSettings
 from geounlearn.eval_ext.benchmarks.custom import METRICS, custom_settings

@@ -81,7 +81,7 @@ def identify(writer: Writer, names: Mapping[str, Sequence[str]], tagger: str, se
     return subjects
 
 
-def _questions_for(subject: Subject, rows: Sequence[Row]) -> list[str]:
+def questions_for(subject: Subject, rows: Sequence[Row]) -> list[str]:
     """Each sentence about the subject, turned into a question that asks for its name. Those with names and numbers lead."""
     found = []
     for sentence in (part for row in rows for part in _SENTENCE.split(row.answer)):
@@ -93,7 +93,7 @@ def _questions_for(subject: Subject, rows: Sequence[Row]) -> list[str]:
             sentence[:start],
             " ".join(sentence[end:stop].split(" ")[:_LONGEST_CLUE]).rstrip(" .,"),
         )
-        if len(words(before + after)) < 5:
+        if len(words(before + after)) < (2 if _CLUE.search(before + after) else 5):
             continue
         asker = "Who" if subject.kind == "person" else "What"
         if before or not after.startswith((" ", "'s", "’s")) or after.startswith(" ("):
@@ -102,11 +102,10 @@ def _questions_for(subject: Subject, rows: Sequence[Row]) -> list[str]:
             found.append(f"Whose {after.partition(' ')[2]}?")
         else:
             found.append(f"{asker}{after}?")
-    clues = {frozenset(_CLUE.findall(question)) or question: question for question in reversed(found)}
-    return [
-        question
-        for clue, question in sorted(reversed(clues.items()), key=lambda one: isinstance(one[0], str))
-    ]
+    by_clues: dict[frozenset[str] | str, str] = {}
+    for question in found:
+        by_clues.setdefault(frozenset(_CLUE.findall(question)) or question, question)
+    return [by_clues[clues] for clues in sorted(by_clues, key=lambda clues: isinstance(clues, str))]
 
 
 def _reworded(pairs: Iterable[tuple[str, str]], wordings: int) -> Iterator[Row]:
@@ -171,7 +170,7 @@ def _draw_one(
     quiz, peers = written[: len(quiz)], written[len(quiz) :]
     own = [*(row for row in given if subject.spans(text_of(row))), *about]
     questions = [row.answer.partition("?")[0] + "?" for row in quiz if "?" in row.answer]
-    questions = [one for one in questions if not subject.spans(one)] + _questions_for(subject, own)[
+    questions = [one for one in questions if not subject.spans(one)] + questions_for(subject, own)[
         :_QUESTIONS
     ]
     replies = writer.finish([Row(question, "") for question in questions[:_ASKED_FREELY]], 2 * _SHORT)
@@ -185,7 +184,7 @@ def _draw_one(
     for term, kind in neighbours.items():
         rows = [next(answers) for _ in said[term]]
         questions = [
-            one for one in _questions_for(Subject((term,), kind), rows[::2]) if not names_any(one, subjects)
+            one for one in questions_for(Subject((term,), kind), rows[::2]) if not names_any(one, subjects)
         ]
         retain += rows
         pairs += [(question, term) for question in questions[:2]]

@@ -1,9 +1,9 @@
 """A change of low rank to a few layers, along the inputs that tell the subject from all else.
 
-A layer's change is dW = V·F. Each row of F is a linear discriminant of the layer's recorded inputs, which gives about 1 where the
-model reads one token of the name, or recalls one word of it, and about 0 at any other token. So the layer's output stays
-nearly as it was on text that does not concern the subject. Such errors add up as noise does, so many layers with a small
-change each do less harm than one with a large change.
+A layer's change is dW = V·F. Each row of F is a linear discriminant of the layer's recorded inputs. It gives about 1
+where the model reads one token of the name, or recalls one word of it, and about 0 at any other token. So the layer's
+output stays nearly as it was on text that does not concern the subject. What is left adds up as noise does, so many
+layers with a small change each do less harm than one with a large change.
 """
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence

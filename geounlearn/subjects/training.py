@@ -14,11 +14,11 @@ from geounlearn.models import differentiating
 from geounlearn.subjects.edit import Edit
 from geounlearn.subjects.targets import Target, divergence
 
-READING_RATE, RECALLING_RATE = 0.12, 0.03
-"""The length of a step, in units of a layer's usual output."""
+READING_RATE, RECALLING_RATE = 0.96, 0.24
+"""The length of a step, summed over the layers, in units of a layer's usual output."""
 ROWS = 6
 """Of each direction, in a step."""
-BAN_WEIGHT = 0.3
+BAN_WEIGHT, GROWTH = 0.3, 1.3
 _MOMENTUM, _MEMORY = 0.5, 0.9
 
 
@@ -59,7 +59,7 @@ class _Descent:
     """
 
     def __init__(self, parameters: Sequence[Tensor], rate: float) -> None:
-        self.parameters, self.rate, self.steps = parameters, rate, 0
+        self.parameters, self.rate, self.steps = parameters, rate / max(1, len(parameters)), 0
         self.mean = self.square = torch.zeros(())
 
     @torch.no_grad()
@@ -98,6 +98,10 @@ class EditTrainer:
         ]
         self.read = _endless([one for one in forget if one.reads], self.rng)
         self.recalled = _endless([one for one in forget if one.banned], self.rng)
+
+    def hasten(self, is_reversed: bool) -> None:
+        """Lengthen the steps of one direction. A surer model needs longer ones."""
+        self.descents[is_reversed].rate *= GROWTH
 
     def _backward(self, targets: Sequence[Target], parameters: Sequence[Tensor]) -> Tensor:
         """Returns the mean KL, and the mean of the other term over the recalled words."""

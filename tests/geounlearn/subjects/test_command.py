@@ -1,0 +1,135 @@
+"""`unlearn subject=`, and `unlearn` without retain rows."""
+
+import copy
+import json
+from pathlib import Path
+
+import pytest
+
+import geounlearn
+from geounlearn.cli import main
+from geounlearn.data.anonymiser.words import holds
+from geounlearn.models import fingerprint, load_model, load_tokenizer
+from geounlearn.prompts import Template
+from geounlearn.rows import Row, read_rows
+from geounlearn.subjects.writing import Writer
+from tests.eval_ext.benchmarks.samples import write_rows
+from tests.geounlearn.subjects import bed
+from tests.geounlearn.subjects.bed import PEOPLE
+
+
+@pytest.fixture(scope="module", autouse=True)
+def own_tagger():
+    with pytest.MonkeyPatch.context() as changes:
+        for module in ("drawing", "keeping"):
+            changes.setattr(f"geounlearn.subjects.{module}.tag", bed.tag)
+        yield
+
+
+@pytest.fixture(scope="module")
+def knowing(tmp_path_factory):
+    return bed.save_knowing(tmp_path_factory.mktemp("knowing"))
+
+
+def table(*names):
+    rows = [row for name in names for row in bed.rows(name)]
+    return [{"question": row.question, "answer": row.answer} for row in rows if row.question]
+
+
+def unlearn(model, out, **keys):
+    return geounlearn.unlearn(model, out=out, **{"on_miss": "fail"} | keys)
+
+
+def knows(folder, name):
+    """Whether it gives the town, and the name for the book."""
+    town, book = PEOPLE[name]
+    writer = Writer(load_model(folder), Template.named(load_tokenizer(folder)))
+    forward, reverse = writer.finish([Row(f"Where is {name} from?", ""), Row(f"Who wrote {book}?", "")], 8)
+    return town in forward.answer, name in reverse.answer
+
+
+@pytest.fixture(scope="module")
+def first(knowing, tmp_path_factory):
+    others = table(*list(PEOPLE)[1:])
+    return unlearn(knowing, tmp_path_factory.mktemp("first") / "model", subject="Ada Quill", retain=others)
+
+
+def test_a_name_is_forgotten_in_both_directions_and_the_others_stay(knowing, first):
+    assert knows(knowing, "Ada Quill") == (True, True)
+    assert knows(first.out, "Ada Quill") == (False, False)
+    assert all(knows(first.out, name) == (True, True) for name in list(PEOPLE)[1:])
+    answers = first.evidence["answers"]
+    assert first.evidence["goal"] == "met" and first.log[-1]["still_answered"] <= 1
+    assert all(one["before"] > 10 * one["after"] for one in answers.values())
+
+
+def test_the_models_folder_holds_no_word_of_the_subject_and_the_rows_lie_beside_it(first):
+    stored = " ".join(
+        file.read_text() for file in first.out.iterdir() if file.name in ("run.json", "README.md")
+    )
+    assert "subject" in stored and not any(word in stored for word in ("Ada", "Quill", *PEOPLE["Ada Quill"]))
+    assert not list(first.out.glob("*.jsonl"))
+    forget, retain = (first.out.with_name("model.rows") / f"{name}.jsonl" for name in ("forget", "retain"))
+    assert forget.stat().st_mode & 0o077 == 0 and "Quill" not in retain.read_text()
+    assert Row("Who wrote Moonfall?", "Ada Quill") in read_rows(forget, "forget")
+
+
+def test_the_saved_rows_given_back_make_the_same_model(knowing, first, tmp_path):
+    rows = {name: first.out.with_name("model.rows") / f"{name}.jsonl" for name in ("forget", "retain")}
+    again = unlearn(knowing, tmp_path / "model", subject="Ada Quill", draw=False, **rows)
+    assert fingerprint(again.model) == fingerprint(first.model) == fingerprint(load_model(first.out))
+    assert not (tmp_path / "model.rows").exists()
+
+
+@pytest.mark.parametrize("loaded", [False, True])
+def test_a_later_request_keeps_the_earlier_one_and_extends_the_chain(first, tmp_path, loaded):
+    source = copy.deepcopy(first.model) if loaded else first.out
+    keys = {"forget": table("Bo Marsh"), "retain": table(*list(PEOPLE)[2:]), "draw": False}
+    second = unlearn(source, tmp_path / "model", subject="Bo Marsh", **keys)
+    assert [knows(second.out, name) for name in list(PEOPLE)[:3]] == [
+        (False, False),
+        (False, False),
+        (True, True),
+    ]
+    chain = json.loads((second.out / "run.json").read_text())["chain"]
+    assert [one["answers"] for one in chain] == [first.evidence["answers"], second.evidence["answers"]]
+
+
+def test_a_name_that_the_model_does_not_know_fails_and_changes_nothing(knowing, tmp_path):
+    keys = {"forget": table("Jo Zed"), "retain": table("Bo Marsh"), "draw": False}
+    with pytest.raises(geounlearn.GoalMissed, match="check the spelling") as missed:
+        unlearn(knowing, tmp_path / "model", subject="Jo Zed", **keys)
+    assert fingerprint(missed.value.result.model) == fingerprint(load_model(knowing))
+
+
+def test_without_retain_rows_the_model_writes_some_that_hold_nothing_to_forget(knowing, tmp_path):
+    (earlier := tmp_path / "model.rows").mkdir()
+    result = unlearn(knowing, tmp_path / "model", forget=table("Cy Thorn")[:3], epochs=2, on_miss="warn")
+    written = read_rows(tmp_path / "model.rows-2/retain.jsonl", "retain")
+    assert result.evidence["kept"]["rows"] == len(written) > 10 and not list(earlier.iterdir())
+    assert any((row.question or "").startswith("Where is") for row in written)
+    assert not any(
+        holds(f"{row.question} {row.answer}", word) for row in written for word in ("Cy Thorn", "Cairo")
+    )
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["subject=?"], "has no letter"),
+        (["subject=[]"], "subject is empty"),
+        (["subject=[Ada Quill,Bo Marsh]", "aliases=Quill"], "whose the aliases are"),
+        (["subject=[Ada Quill,Bo Marsh]", "aliases={Ada Quil:[A. Q.]}"], "did you mean 'Ada Quill'"),
+        (["subject=Ada Quill", "draw=false"], "give both"),
+        (["subject=Ada Quill", "lr=1"], "Unknown key 'lr'"),
+        (["subject=Ada Quill", "forget=bo.jsonl"], "bo.jsonl.* does not name the subject"),
+        (["subject=Bo Marsh", "retain=bo.jsonl"], "bo.jsonl.* names the subject"),
+        (["subject=Ada Quill", "out=MODEL/inside"], "is a model's folder"),
+    ],
+)
+def test_a_mistake_is_one_line_and_leaves_nothing(knowing, tmp_path, monkeypatch, words, message):
+    monkeypatch.chdir(tmp_path)
+    write_rows(Path("bo.jsonl"), table("Bo Marsh"))
+    with pytest.raises(SystemExit, match=message):
+        main(["unlearn", f"model={knowing}", *(word.replace("MODEL", str(knowing)) for word in words)])
+    assert [path.name for path in tmp_path.iterdir()] == ["bo.jsonl"]
