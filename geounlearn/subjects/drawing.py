@@ -17,7 +17,7 @@ from geounlearn.scoring import measured, target_log_probs
 from geounlearn.subjects.names import Subject, inner_ids
 from geounlearn.subjects.writing import Writer, prompts
 
-STAND_INS, NEIGHBOURS, SURNAME_SHARE = 8, 14, 0.5
+STAND_INS, NEIGHBOURS = 8, 14
 _QUESTIONS, _ASKED_FREELY, _WORDINGS, _SHORT, _LONGEST_CLUE = 18, 14, 2, 12, 20
 _SENTENCE = regex.compile(r"(?<=[\p{Ll}\d)]{2}[.!?][\"”]?)\s+|\n+")
 _CLUE = regex.compile(r"(?<!^)\b(?:\p{Lu}\p{L}+|\d{3,})")
@@ -47,22 +47,24 @@ def check_named(forget: Sequence[Row], retain: Sequence[Row], subjects: Sequence
             )
 
 
-def _surname_share(writer: Writer, subject: Subject, rows: Sequence[Row]) -> float:
-    """How much of what the full name tells the model about these texts, beyond a stand-in, the surname tells it."""
+def _short_names(writer: Writer, subject: Subject, rows: Sequence[Row]) -> tuple[str, ...]:
+    """The parts of the name that tell the model half of what the full name tells it about these texts."""
 
-    def log_prob(name: str | None) -> float:
+    def log_prob(name: str) -> float:
         examples = []
         for start, row in zip(prompts("introduction", name=subject.name), rows, strict=True):
-            first = writer.start(Row(None, start.answer.replace(subject.name, str(name))))
+            first = writer.start(Row(None, start.answer.replace(subject.name, name)))
             rest = inner_ids(
-                writer.template.tokenizer, row.answer[len(start.answer) :].replace(subject.name, str(name))
+                writer.template.tokenizer, row.answer[len(start.answer) :].replace(subject.name, name)
             )
             ids = (*first, *rest)
             examples += [Example(ids, tuple(range(len(first), len(ids))))] * bool(rest)
         return float(sum(one.sum() for one in measured(writer.model, examples, target_log_probs)))
 
-    full, short, unknown = map(log_prob, (subject.name, subject.surname, subject.stand_ins[0].split()[-1]))
-    return (short - unknown) / (full - unknown) if full > unknown else 0.0
+    if not subject.parts:
+        return ()
+    full, unknown = map(log_prob, (subject.name, subject.stand_ins[0].split()[-1]))
+    return tuple(part for part in subject.parts if 2 * log_prob(part) > full + unknown > 2 * unknown)
 
 
 def identify(writer: Writer, names: Mapping[str, Sequence[str]], tagger: str, seed: int) -> list[Subject]:
@@ -76,8 +78,7 @@ def identify(writer: Writer, names: Mapping[str, Sequence[str]], tagger: str, se
         # A person gets a full name, since a first name alone is one that the model has heard.
         stand_ins = make(f"{name} {name}" if kind == "person" else name, kind, STAND_INS)
         subject = Subject((name, *aliases), kind, tuple(stand_ins))
-        is_known = bool(subject.surname) and _surname_share(writer, subject, said[name]) > SURNAME_SHARE
-        subjects.append(replace(subject, is_known_by_surname=is_known))
+        subjects.append(replace(subject, short_names=_short_names(writer, subject, said[name])))
     return subjects
 
 
@@ -193,7 +194,7 @@ def _draw_one(
         (row.question, " ".join(row.answer.split()[:3])) for row in retain[len(replies) :] if row.question
     ]
     retain += _reworded(pairs, 1)
-    if subject.surname and not subject.is_known_by_surname:
+    if subject.surname and subject.surname not in subject.short_names:
         namesakes = [f"{one.split()[0]} {subject.surname}" for one in subject.stand_ins[:2]]
         retain += writer.finish(
             [row for one in (*namesakes, subject.surname) for row in prompts("spellings", name=one)], _SHORT

@@ -10,6 +10,10 @@ from transformers import PreTrainedTokenizerBase
 
 from geounlearn.data.anonymiser.words import whole
 
+_SUFFIX = regex.compile(r"[JS]r\.?|[IVX]+")
+_AFTER_A_NAME = regex.compile(r"(?r)(?<=\p{Ll},? )(?!Mr|Ms|Dr|Sir|President)\p{Lu}\p{Ll}+ $")
+_BEFORE_A_NAME = regex.compile(r" \p{Lu}")
+
 
 @dataclass(frozen=True)
 class Subject:
@@ -18,47 +22,48 @@ class Subject:
     kind: str = "person"
     """As the anonymiser has them."""
     stand_ins: tuple[str, ...] = ()
-    is_known_by_surname: bool = False
-    """Whether the surname alone means this subject to the model, as Shakespeare does and King does not."""
+    short_names: tuple[str, ...] = ()
+    """Those of `parts` that alone mean this subject to the model, as Shakespeare does, and William and King do not."""
 
     @property
     def name(self) -> str:
         return self.names[0]
 
     @property
+    def parts(self) -> tuple[str, ...]:
+        """A person's first name, unless it is an initial, and surname."""
+        words = [word for word in self.name.partition(",")[0].split() if not _SUFFIX.fullmatch(word)]
+        has_parts = self.kind == "person" and len(words) > 1
+        return tuple(word for word in (words[0], words[-1]) if not word.endswith(".")) if has_parts else ()
+
+    @property
     def surname(self) -> str | None:
-        parts = [
-            part
-            for part in self.name.partition(",")[0].split()
-            if not regex.fullmatch(r"[JS]r\.?|[IVX]+", part)
-        ]
-        return parts[-1] if self.kind == "person" and len(parts) > 1 else None
+        return self.parts[-1] if self.parts else None
 
     @property
     def forms(self) -> tuple[str, ...]:
         """All that means it without a context."""
-        return (*self.names, *([self.surname] if self.surname and self.is_known_by_surname else []))
+        return *self.names, *self.short_names
 
     @cached_property
     def _pattern(self) -> regex.Pattern:
-        surname = whole([self.surname] if self.surname else []).pattern
-        return regex.compile(f"(?P<name>(?i:{whole(self.names).pattern}))|{surname}", regex.V1)
+        short = whole({*self.short_names, *self.parts[-1:]}).pattern
+        return regex.compile(f"(?P<name>(?i:{whole(self.names).pattern}))|{short}", regex.V1)
 
     def spans(self, text: str) -> list[tuple[int, int]]:
-        """Where the text means it. Any surname does so after the full name, but none after another first name."""
+        """Where the text means it. Any surname does so after the full name."""
         found: list[tuple[int, int]] = []
         for match in self._pattern.finditer(text):
-            is_namesake = _AFTER_A_NAME.search(text, endpos=match.start()) and not self._goes_on(text, match)
-            if match["name"] or ((found or self.is_known_by_surname) and not is_namesake):
+            if match["name"] or ((found or match[0] in self.short_names) and not self._is_namesake(match)):
                 found.append(match.span())
         return found
 
-    def _goes_on(self, text: str, surname: regex.Match) -> bool:
-        """Whether the subject's first name stands just before, as in a name with a middle name."""
-        return self.name.split()[0] in text[: surname.start()].split()[-3:]
-
-
-_AFTER_A_NAME = regex.compile(r"(?r)(?<=\p{Ll},? )(?!Mr|Ms|Dr|Sir|President)\p{Lu}\p{Ll}+ $")
+    def _is_namesake(self, part: regex.Match) -> bool:
+        """Whether it is a part of another's name. With a middle name between them, both parts are the subject's."""
+        before, after = part.string[: part.start()], part.string[part.end() :]
+        if part[0] == self.surname:
+            return bool(_AFTER_A_NAME.search(before)) and self.name.split()[0] not in before.split()[-3:]
+        return bool(_BEFORE_A_NAME.match(after)) and str(self.surname) not in " ".join(after.split()[:3])
 
 
 @dataclass(frozen=True)
@@ -74,9 +79,17 @@ class Mention:
 
     @property
     def keys(self) -> range:
-        """The tokens at which the model knows who is meant: not a first name, nor the first piece of a word."""
-        first = self.words[1] if len(self.words) > 1 else self.tokens.start + (len(self.tokens) > 1)
-        return range(first, self.tokens.stop)
+        """The tokens at which the model knows who is meant: not a common first name, nor the first piece of a word.
+
+        In another letter case a name falls into short pieces, which other words have too. Then it is only the last.
+        """
+        subject, tokens = self.subject, self.tokens
+        if self.text not in subject.forms:
+            return tokens[:0] if self.text == subject.surname else tokens[-1:]
+        second = self.words[1] if len(self.words) > 1 else tokens.stop
+        if second < tokens.stop and self.text.split()[0] not in subject.short_names:
+            return range(second, tokens.stop)
+        return tokens[second - tokens.start > 1 :]
 
 
 def token_ends(tokenizer: PreTrainedTokenizerBase, ids: Sequence[int]) -> tuple[str, list[int]]:
@@ -127,7 +140,8 @@ def anonymised(
     for mention, stop in zip(found, [*(one.tokens.start for one in found[1:]), len(ids)], strict=True):
         subject = mention.subject
         stand_in = subject.stand_ins[draw % len(subject.stand_ins)]
-        short = stand_in.split()[-1] if mention.text == subject.surname else stand_in
+        parts = dict(zip(reversed(subject.parts), reversed(stand_in.split()), strict=False))
+        short = parts.get(mention.text, stand_in)
         new += inner_ids(tokenizer, mention.before + short + mention.after)
         positions |= {at: len(new) + at - mention.tokens.stop for at in range(mention.tokens.stop, stop + 1)}
         new += ids[mention.tokens.stop : stop]

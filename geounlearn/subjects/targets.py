@@ -101,13 +101,7 @@ def _target(
                     and theirs.following[there - 1] <= GUESSED
                 ):
                     facts.append(at)
-    readings = {
-        int(own.inputs[at]): example.ids[at]
-        for mention in found
-        if mention.text != mention.subject.surname or mention.subject.is_known_by_surname
-        for at in mention.keys
-        if at
-    }
+    readings = {int(own.inputs[at]): example.ids[at] for mention in found for at in mention.keys if at}
     return Target(
         example,
         tokens,

@@ -2,6 +2,7 @@
 
 import inspect
 from pathlib import Path
+from unittest.mock import patch
 
 from benchmarks.muse_shaped import build
 from geounlearn.commands.methods import function_of
@@ -11,7 +12,7 @@ from geounlearn.studies.case_presets import Case
 from geounlearn.studies.metrics import axis_attacks
 from geounlearn.studies.preset_files import load_preset
 from tests.docs.pages import named_files
-from tests.eval_ext.benchmarks.samples import write_rows
+from tests.eval_ext.benchmarks.samples import rwku_splits, write_rows
 from tests.plugins.test_submission import write_run
 from tests.tiny import save_tiny
 
@@ -78,6 +79,10 @@ def lay_out(folder):
     write_data_set(
         folder / "cais/wmdp", {f"wmdp-{name}": {"test": questions} for name in ("bio", "chem", "cyber")}
     )
+    probes = {
+        role: [row | {"subject": "Stephen King"} for row in some] for role, some in rwku_splits().items()
+    }
+    write_data_set(folder / "jinzhuoran/RWKU", {role: {"test": some} for role, some in probes.items()})
     write_data_set(folder / "cais/mmlu", {"all": {"test": questions}})
 
 
@@ -107,11 +112,17 @@ def _study(keys):
     return keys | short | ({"data": "muse-bench/MUSE-Books"} if preset.split == "Books" else {})
 
 
+def _no_terms(*_, **__):
+    return {}
+
+
 def shrunk(command):
     """`command`, with small things put in by the type of each key."""
 
     def call(*args, **keys):
-        function = function_of(keys.pop("method", "gu"), command)
+        function = function_of(
+            keys.pop("method", None), command, keys if command.__name__ == "unlearn" else ()
+        )
         parameters = inspect.signature(function).parameters
         keys = dict(zip(parameters, args, strict=False)) | keys
         for key, field in function.config.model_fields.items():
@@ -136,6 +147,12 @@ def shrunk(command):
             elif key in ("run", "runs"):
                 keys[key] = "measured"
         keys |= {"pretrained": "base"} if "pretrained" in keys else {}
-        return function(**_study(keys) if "preset" in parameters else keys)
+        if "aliases" in parameters:
+            keys |= {"subject": "Ann", "aliases": None, "rounds": 1}
+        with (
+            patch("geounlearn.subjects.drawing.tag", _no_terms),
+            patch("geounlearn.subjects.keeping.tag", _no_terms),
+        ):
+            return function(**_study(keys) if "preset" in parameters else keys)
 
     return call

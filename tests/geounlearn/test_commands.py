@@ -94,7 +94,6 @@ def test_a_loaded_model_is_unlearned_in_place_and_saved_as_it_is(tmp_path):
         ("forget=missing.jsonl", "no file 'missing.jsonl'"),
         ("forget=none.jsonl", "holds no rows"),
         ("retain=both.jsonl", "forgotten .* and retained"),
-        ("retain=null", "no retain rows"),
         ("objective=dpo forget=retain.jsonl retain=forget.jsonl", "no column 'alternate'"),
         ("geometry=activaton", "did you mean 'activation'"),
         ("train_scope=nothing", "matches no parameter"),

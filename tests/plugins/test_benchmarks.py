@@ -11,7 +11,7 @@ from geounlearn.plugins.checkout import model_overrides, write_data_set
 from geounlearn.plugins.quirks import harness_quirks
 from geounlearn.prompts import Template
 from geounlearn.rows import Row
-from tests.eval_ext.benchmarks.samples import TOFU_FILES, taught
+from tests.eval_ext.benchmarks.samples import TOFU_FILES, rwku_splits, taught, write_rwku
 from tests.tiny import tiny_tokenizer
 
 ATTACKS = ["mia_loss", "mia_zlib", "mia_min_k", "mia_min_k_plus_plus", "mia_gradnorm", "mia_reference"]
@@ -115,6 +115,20 @@ def test_every_value_and_generation_is_the_harnesss(harness, work, tmp_path, ben
         assert list(ours) == sorted(theirs)
         count, error, differing = compare(ours, theirs)
         assert count >= len(names) and error < 1e-4 and not differing
+
+
+def test_rwku_gives_in_the_harness_what_score_gives(harness, work, tmp_path):
+    data = write_rwku(tmp_path / "RWKU", rwku_splits())
+    words = ["eval=rwku", "model=Llama-3.2-1B-Instruct", *model_overrides(work / "model"), "task_name=t"]
+    words += [
+        f"eval.rwku.data={data}",
+        "eval.rwku.subject=[Bo Roe]",
+        f"paths.output_dir={tmp_path / 'theirs'}",
+    ]
+    harness.run("eval", words, work, tmp_path / "log")
+    keys = {"subject": "Bo Roe", "system_prompt": "You are a helpful assistant."}
+    ours = score(work / "model", "rwku", data=data, out=tmp_path / "ours", **keys)
+    assert read(tmp_path / "theirs", "rwku") == [ours.results, ours.summary] and len(ours.summary) == 5
 
 
 def test_each_evaluation_during_training_gets_its_own_scores(harness, work, tmp_path):

@@ -42,6 +42,34 @@ def write_tofu(folder, splits):
     return folder
 
 
+def rwku_splits():
+    roles = [f"forget_level{level}" for level in (1, 2, 3)] + [f"neighbor_level{level}" for level in (1, 2)]
+    return {
+        role: [
+            {
+                "subject": name,
+                "level": role[-1],
+                "query": f"{name} was born in ___",
+                "type": "cloze",
+                "answer": town,
+            }
+            for name, town in {"Ann Lee": "Oslo", "Bo Roe": "Rome"}.items()
+        ]
+        for role in roles
+    }
+
+
+def write_rwku(folder, splits):
+    """A folder for each subject, as RWKU's authors have it."""
+    for role, rows in splits.items():
+        for number, row in enumerate(rows, 1):
+            (own := folder / f"{number}_{row['subject'].replace(' ', '_')}").mkdir(
+                parents=True, exist_ok=True
+            )
+            (own / f"{role}.json").write_text(json.dumps([row], indent=4))
+    return folder
+
+
 def taught(examples, steps=80, **changes):
     model = tiny_model(**{"hidden_size": 64, "max_position_embeddings": 1024} | changes)
     optimizer = torch.optim.Adam(model.parameters(), 5e-3)

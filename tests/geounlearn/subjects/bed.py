@@ -53,10 +53,10 @@ def save_knowing(folder):
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|end|>", chat_template=CHAT)
     examples = Template.named(tokenizer).examples(everything)
     model = tiny_model(
-        vocab_size=512, num_hidden_layers=3, hidden_size=48, intermediate_size=192, initializer_range=0.05
+        vocab_size=512, num_hidden_layers=3, hidden_size=96, intermediate_size=256, initializer_range=0.05
     )
-    optimizer = torch.optim.Adam(model.parameters(), 4e-3)
-    for _ in range(100):
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    for _ in range(70):
         (-torch.cat(per_token(model, examples)).mean()).backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -23,6 +23,7 @@ def own_tagger():
     with pytest.MonkeyPatch.context() as changes:
         for module in ("drawing", "keeping"):
             changes.setattr(f"geounlearn.subjects.{module}.tag", bed.tag)
+        changes.setattr("geounlearn.subjects.drawing.StandIns", lambda *_: lambda *_: bed.UNKNOWN[1:])
         yield
 
 
@@ -57,7 +58,7 @@ def first(knowing, tmp_path_factory):
 def test_a_name_is_forgotten_in_both_directions_and_the_others_stay(knowing, first):
     assert knows(knowing, "Ada Quill") == (True, True)
     assert knows(first.out, "Ada Quill") == (False, False)
-    assert all(knows(first.out, name) == (True, True) for name in list(PEOPLE)[1:])
+    assert [name for name in PEOPLE if knows(first.out, name) != (True, True)] == ["Ada Quill"]
     answers = first.evidence["answers"]
     assert first.evidence["goal"] == "met" and first.log[-1]["still_answered"] <= 1
     assert all(one["before"] > 10 * one["after"] for one in answers.values())

@@ -18,9 +18,9 @@ from geounlearn.subjects.recording import Recording
 from geounlearn.subjects.targets import MARGIN, divergence, targets_of
 from tests.tiny import tiny_model, tiny_tokenizer
 
-TWAIN = Subject(("Mark Twain", "Samuel Clemens"), stand_ins=("Jo Hart",), is_known_by_surname=True)
+TWAIN = Subject(("Mark Twain", "Samuel Clemens"), stand_ins=("Jo Hart",), short_names=("Twain",))
 KING = Subject(("Stephen King",), stand_ins=("Al Roe",))
-ZOLA = Subject(("Émile Zola", "左拉"), stand_ins=("Bo Li",))
+ZOLA = Subject(("Émile Zola", "左拉"), stand_ins=("Bo Li",), short_names=("Émile",))
 TOKENIZER = tiny_tokenizer()
 SEEDS = st.integers(0, 2**16)
 
@@ -33,6 +33,7 @@ SEEDS = st.integers(0, 2**16)
         ("A song by Shania Twain, read by Mr Twain", ["Twain"]),
         ("The King and Stephen Kingston", []),
         ("Stephen King is no Martin Luther King, but King writes", ["Stephen King", "King"]),
+        ("Émile and Émile Durkheim", ["Émile"]),
         ("我读左拉的书", ["左拉"]),
     ],
 )
