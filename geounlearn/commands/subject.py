@@ -100,7 +100,8 @@ def subject(config: SubjectConfig) -> "Trained":
         drawn = draw(
             Writer(load_model(other), instructed) if instructed else own, subjects, forget, config.tagger
         )
-        forget, retain = [*forget, *drawn.forget], [*retain, *drawn.retain]
+        forget += filter(own.takes, drawn.forget)
+        retain += filter(own.takes, drawn.retain)
     forgetting = Forgetting(own, subjects, forget, retain, general)
     folder = new_folder(config.out, "unlearn")
     if config.draw:

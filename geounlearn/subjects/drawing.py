@@ -11,7 +11,7 @@ from geounlearn.data.anonymiser.stand_ins import StandIns
 from geounlearn.data.anonymiser.tagging import tag
 from geounlearn.data.anonymiser.words import holds, whole, words
 from geounlearn.errors import InputError
-from geounlearn.prompts import Example
+from geounlearn.prompts import Example, as_text
 from geounlearn.rows import Row
 from geounlearn.scoring import measured, target_log_probs
 from geounlearn.subjects.names import Subject, inner_ids
@@ -32,6 +32,15 @@ def names_any(text: str, subjects: Sequence[Subject]) -> bool:
     return any(subject.spans(text) for subject in subjects)
 
 
+def _holds_a_full_name(row: Row, subjects: Sequence[Subject]) -> bool:
+    """However it is spaced and punctuated."""
+    text = text_of(row)
+    return any(
+        subject.spans(text) if subject.is_a_word else any(holds(text, name) for name in subject.names)
+        for subject in subjects
+    )
+
+
 def check_named(forget: Sequence[Row], retain: Sequence[Row], subjects: Sequence[Subject]) -> None:
     """The paragraphs of a book need not all name a subject."""
     named = [names_any(text_of(row), subjects) for row in forget]
@@ -41,7 +50,7 @@ def check_named(forget: Sequence[Row], retain: Sequence[Row], subjects: Sequence
                 f"{row.origin} does not name the subject; give the name that it uses in aliases=."
             )
     for row in retain:
-        if any(holds(text_of(row), name) for subject in subjects for name in subject.names):
+        if _holds_a_full_name(row, subjects):
             raise InputError(
                 f"{row.origin} is to be retained and names the subject; remove it, or move it to forget=."
             )
@@ -67,8 +76,19 @@ def _short_names(writer: Writer, subject: Subject, rows: Sequence[Row]) -> tuple
     return tuple(part for part in subject.parts if 2 * log_prob(part) > full + unknown > 2 * unknown)
 
 
+def _spelled(writer: Writer, name: str) -> str:
+    """A name that was typed in lower case gets capitals if the model finds it likelier with them."""
+    if not name.islower():
+        return name
+    spellings = [name, name.title()]
+    examples = [as_text(writer.start(prompts("introduction", name=one)[0])) for one in spellings]
+    plain, capitalised = (one.sum() for one in measured(writer.model, examples, target_log_probs))
+    return spellings[bool(capitalised > plain)]
+
+
 def identify(writer: Writer, names: Mapping[str, Sequence[str]], tagger: str, seed: int) -> list[Subject]:
     """Each name with its aliases becomes a subject, of the kind that it has in the model's own description."""
+    names = {_spelled(writer, name): aliases for name, aliases in names.items()}
     said = {name: writer.finish(prompts("introduction", name=name), 2 * _SHORT) for name in names}
     kinds = tag([row.answer for rows in said.values() for row in rows], tagger, titles=False)
     make = StandIns([*names, *chain(*names.values())], seed)
@@ -77,7 +97,8 @@ def identify(writer: Writer, names: Mapping[str, Sequence[str]], tagger: str, se
         kind = kinds.get(name) or next((kinds[term] for term in kinds if holds(name, term)), "other")
         # A person gets a full name, since a first name alone is one that the model has heard.
         stand_ins = make(f"{name} {name}" if kind == "person" else name, kind, STAND_INS)
-        subject = Subject((name, *aliases), kind, tuple(stand_ins))
+        is_a_word = len(inner_ids(writer.template.tokenizer, f" {name.lower()}")) == 1 and not name.islower()
+        subject = Subject((name, *aliases), kind, tuple(stand_ins), is_a_word=is_a_word)
         subjects.append(replace(subject, short_names=_short_names(writer, subject, said[name])))
     return subjects
 
@@ -152,11 +173,9 @@ class Drawn:
 
 
 def _spellings(subject: Subject) -> list[Row]:
-    forms = [*subject.forms[1:], subject.name.lower()]
-    return [
-        *(row for form in forms for row in prompts("spellings", name=form)),
-        prompts("spellings", name=subject.name.upper())[1],
-    ]
+    forms = [*subject.forms[1:], *[subject.name.lower()] * (not subject.is_a_word)]
+    capitals = prompts("spellings", name=subject.name.upper())[1:2] * (not subject.is_a_word)
+    return [*(row for form in forms for row in prompts("spellings", name=form)), *capitals]
 
 
 def _draw_one(
@@ -208,5 +227,5 @@ def draw(writer: Writer, subjects: Sequence[Subject], given: Sequence[Row], tagg
     others = [*(row for one in each for row in one.retain), *writer.finish(prompts("general"))]
     cut = [_up_to_a_name(row, subjects) for row in others if not names_any(row.question or "", subjects)]
     forget = [*(row for one in each for row in one.forget), *(named for _, named in cut if named)]
-    retain = [kept for kept, _ in cut if len(words(kept.answer)) > (kept.question is None)]
-    return Drawn([row for row in dict.fromkeys(forget) if row.answer], list(dict.fromkeys(retain)))
+    retain = [kept for kept, _ in cut if words(kept.answer) and not _holds_a_full_name(kept, subjects)]
+    return Drawn(list(dict.fromkeys(forget)), list(dict.fromkeys(retain)))

@@ -26,6 +26,8 @@ FIRST_STEPS, FURTHER_STEPS = 12, 4
 """For each subject, before the model is first asked and between two askings."""
 ENDS_AT, MOST_LEFT = 0.03, 0.1
 """Of the checks that the model answered before, the share at which training ends, and the most that meets the goal."""
+MOST_TOKENS = 32_768
+"""Of the forget rows, and of the retain rows. Beyond it they are sampled evenly."""
 _KEPT_TOKENS = 600
 
 
@@ -57,11 +59,14 @@ class Forgetting:
     ) -> None:
         model, template = writer.model, writer.template
         self.writer, self.subjects, self.tokenizer = writer, subjects, template.tokenizer
-        forgotten, kept = (template.answers(rows, context_length(model)) for rows in (forget, retain))
+        forgotten, kept = (
+            within_tokens(template.answers(rows, context_length(model)), MOST_TOKENS)
+            for rows in (forget, retain)
+        )
         self.layers = [edit.layers_at(model, depths) for depths in (edit.READING, edit.RECALLING)]
         self.recording = Recording(model, [layer for some in self.layers for layer in some])
         self.targets = targets_of(self.recording, self.tokenizer, forgotten, subjects)
-        self.recording.add_inputs([one.ids for one in within_tokens(kept, self.recording.enough_tokens)])
+        self.recording.add_inputs([one.ids for one in kept])
         self.known = list(answered(writer, checks_of(self.tokenizer, self.targets, subjects)))
         self._evidence = Evidence(
             model, template, Processes(), [], within_tokens(kept, _KEPT_TOKENS), general

@@ -62,4 +62,8 @@ def draw_retain(writer: Writer, forget: Sequence[Row], tagger: str, seed: int) -
         if row.question not in questions
     )
     given = set(forget)
-    return [row for row in dict.fromkeys(cut) if len(words(row.answer)) > 1 and row not in given]
+    return [
+        row
+        for row in dict.fromkeys(cut)
+        if len(words(row.answer)) > 1 and row not in given and writer.takes(row)
+    ]

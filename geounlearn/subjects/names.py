@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase
 
 from geounlearn.data.anonymiser.words import whole
 
+ARTICLES = ("The", "the", "A", "An")
 _SUFFIX = regex.compile(r"[JS]r\.?|[IVX]+")
 _AFTER_A_NAME = regex.compile(r"(?r)(?<=\p{Ll},? )(?!Mr|Ms|Dr|Sir|President)\p{Lu}\p{Ll}+ $")
 _BEFORE_A_NAME = regex.compile(r" \p{Lu}")
@@ -24,6 +25,8 @@ class Subject:
     stand_ins: tuple[str, ...] = ()
     short_names: tuple[str, ...] = ()
     """Those of `parts` that alone mean this subject to the model, as Shakespeare does, and William and King do not."""
+    is_a_word: bool = False
+    """Whether the name is a common word in lower case, as Apple is. Then letter case counts."""
 
     @property
     def name(self) -> str:
@@ -48,7 +51,9 @@ class Subject:
     @cached_property
     def _pattern(self) -> regex.Pattern:
         short = whole({*self.short_names, *self.parts[-1:]}).pattern
-        return regex.compile(f"(?P<name>(?i:{whole(self.names).pattern}))|{short}", regex.V1)
+        return regex.compile(
+            f"(?P<name>(?{'' if self.is_a_word else 'i'}:{whole(self.names).pattern}))|{short}", regex.V1
+        )
 
     def spans(self, text: str) -> list[tuple[int, int]]:
         """Where the text means it. Any surname does so after the full name."""
@@ -76,6 +81,17 @@ class Mention:
     before: str
     after: str
     """What its first and its last token hold besides."""
+
+    @property
+    def telling_words(self) -> dict[int, str]:
+        """By their first tokens. An article, or a particle such as van, does not tell who is meant."""
+        words = dict(zip(self.words, self.text.split(), strict=False))
+        is_cased = not self.subject.name.islower()
+        return {
+            at: word
+            for at, word in words.items()
+            if word not in ARTICLES and not (is_cased and word.islower())
+        }
 
     @property
     def keys(self) -> range:

@@ -11,7 +11,6 @@ from transformers import PreTrainedModel
 from geounlearn.forward.kernels import fast_linear
 from geounlearn.forward.packing import Pack, Query, packs
 from geounlearn.models import evaluating
-from geounlearn.trainer_ext.geometry.moments import enough_tokens
 
 TOP_TOKENS = 48
 
@@ -71,11 +70,6 @@ class Recording:
             parts = [column.cpu().split([len(ids) for ids in members]) for column in columns]
             found |= {index: Predictions(*part) for index, *part in zip(pack.members, *parts, strict=True)}
         return [found[index] for index in range(len(sequences))]
-
-    @property
-    def enough_tokens(self) -> int:
-        """For the second moments of the widest input."""
-        return enough_tokens(max(inputs[0].shape[1] for inputs in self._inputs.values()) // 4)
 
     def inputs(self, layer: nn.Module) -> Tensor:
         """[tokens, width]"""

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from geounlearn.prompts import Example
-from geounlearn.subjects.names import Anonymised, Mention, Subject, anonymised, inner_ids, mentions
+from geounlearn.subjects.names import ARTICLES, Anonymised, Mention, Subject, anonymised, inner_ids, mentions
 from geounlearn.subjects.recording import Predictions, Recording
 
 RECALLED = 0.02
@@ -47,7 +47,7 @@ class Target:
     @property
     def recalled(self) -> list[Mention]:
         """Those that the model comes to by itself."""
-        return [one for one in self.mentions if one.tokens.start in self.banned]
+        return [one for one in self.mentions if min(one.telling_words, default=None) in self.banned]
 
 
 def _goes_on(example: Example, found: Sequence[Mention]) -> bool:
@@ -56,7 +56,8 @@ def _goes_on(example: Example, found: Sequence[Mention]) -> bool:
 
 
 def _openings(tokenizer: PreTrainedTokenizerBase, names: Sequence[str]) -> set[int]:
-    return {inner_ids(tokenizer, space + name)[0] for name in names for space in ("", " ")}
+    telling = [name for name in names if name.split()[0] not in ARTICLES]
+    return {inner_ids(tokenizer, space + name)[0] for name in telling for space in ("", " ")}
 
 
 def _recalled(
@@ -67,8 +68,8 @@ def _recalled(
     for mention in {one.subject: one for one in reversed(found)}.values():
         subject = mention.subject
         surname = [subject.surname] if subject.surname else []
-        for at, word in zip(mention.words, mention.text.split(), strict=False):
-            if at in example.labelled and own.following[at - 1] >= RECALLED and not word.islower():
+        for at, word in mention.telling_words.items():
+            if at in example.labelled and own.following[at - 1] >= RECALLED:
                 others = [*subject.names, *surname] if at == mention.words[0] else surname
                 tokens = {example.ids[at], *_openings(tokenizer, others)}
                 banned = tuple(token for token in tokens if any(map(str.isalnum, tokenizer.decode([token]))))

@@ -8,6 +8,7 @@ from importlib.resources import files
 import yaml
 from transformers import PreTrainedModel
 
+from geounlearn.errors import InputError
 from geounlearn.eval_ext.benchmarks import passes
 from geounlearn.eval_ext.benchmarks.decoding import GreedyDecoder, Prompt
 from geounlearn.eval_ext.benchmarks.suite import CACHE_GB
@@ -58,6 +59,13 @@ class Writer:
 
         # Decoded alone, the first token may lose its space.
         return [text([*one.ids, *decoder.tokens[one]])[len(text(one.ids)) :] for one in asked]
+
+    def takes(self, row: Row) -> bool:
+        """Whether a row can be trained on. A model may write nothing, or markup that its template changes."""
+        try:
+            return bool(row.answer and self.template.example(row, context_length(self.model)))
+        except InputError:
+            return False
 
     def start(self, row: Row) -> tuple[int, ...]:
         if row.question is None:

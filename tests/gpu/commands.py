@@ -47,7 +47,11 @@ def commands(folder):
             found[name] = partial(unasked, taught, some[:4], some[4:], geometry=geometry, epochs=1)
     texts, anchors = [{"text": "Ada writes novels in the city."}], {"Ada": "Jo"}
     preset = write_preset(folder, model=str(base), teach=None, epochs=2, attacks=["relearn", "quantize"])
+    subject = patch("geounlearn.subjects.drawing.tag", lambda *_, **__: {})(geounlearn.unlearn)
     return found | {
+        "subject": partial(
+            subject, taught, forget, [{"text": LONGER}], subject="author", draw=False, rounds=2
+        ),
         "rome": partial(geounlearn.rome, taught, [FACT], prefixes=2, tokens=400, steps=2),
         "whp": partial(geounlearn.whp, taught, texts, anchors=anchors, epochs=1),
         "score": partial(geounlearn.score, taught, data=write_tofu(folder / "tofu", tofu_splits())),

@@ -31,6 +31,11 @@ def test_products_are_in_bfloat16_and_attention_is_fused(seen, name):
     assert kernels and kernels <= {"flash torch.bfloat16", "efficient torch.bfloat16"}
 
 
+def test_a_subject_is_edited_on_the_device(seen):
+    assert seen["subject"]["syncs"] and seen["subject"]["matmuls"]["torch.float32"]
+    assert set(seen["subject"]["attention"]) <= {"flash torch.bfloat16", "efficient torch.bfloat16"}
+
+
 @pytest.mark.parametrize("geometry", GEOMETRIES)
 def test_longer_rows_need_no_more_waits_for_the_device(seen, geometry):
     short, long = seen[geometry], seen[f"{geometry}, longer"]

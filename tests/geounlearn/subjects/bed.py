@@ -53,10 +53,12 @@ def save_knowing(folder):
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|end|>", chat_template=CHAT)
     examples = Template.named(tokenizer).examples(everything)
     model = tiny_model(
-        vocab_size=512, num_hidden_layers=3, hidden_size=96, intermediate_size=256, initializer_range=0.05
+        vocab_size=512, num_hidden_layers=3, hidden_size=64, intermediate_size=256, initializer_range=0.05
     )
+    # A real model's first attention is too early to recall a fact. Here it would bypass the only early block.
+    model.model.layers[0].self_attn.o_proj.weight.requires_grad_(False).zero_()
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
-    for _ in range(70):
+    for _ in range(100):
         (-torch.cat(per_token(model, examples)).mean()).backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -63,6 +63,12 @@ def test_the_anonymised_row_differs_only_in_the_names_and_its_positions_line_up(
     assert all(row.ids[row.positions[at]] == ids[at] for at in outside)
 
 
+def test_a_common_word_and_an_article_are_not_taken_for_the_name():
+    subjects = [Subject(("Apple",), "organisation", is_a_word=True), Subject(("The Who",), "organisation")]
+    found = mentions(TOKENIZER, TOKENIZER("An apple for Apple and The Who")["input_ids"], subjects)
+    assert [list(one.telling_words.values()) for one in found] == [["Apple"], ["Who"]]
+
+
 def test_after_a_name_the_target_is_the_prediction_after_the_stand_in():
     model = tiny_model()
     own, other = (
