@@ -21,7 +21,7 @@ import numpy as np
 
 import geounlearn
 from geounlearn.data.anonymiser.substitution import substitute, with_short_forms
-from geounlearn.data.anonymiser.words import holds
+from geounlearn.data.anonymiser.words import holds, words
 from geounlearn.data.tables import Record, read_table
 from geounlearn.eval_ext.audit.collateral import refusals
 from geounlearn.eval_ext.benchmarks import rwku
@@ -35,10 +35,11 @@ from geounlearn.subjects.names import inner_ids
 from geounlearn.subjects.writing import Writer
 
 SUBJECTS = [
-    *("Leonardo da Vinci", "Franklin D. Roosevelt", "Genghis Khan", "J. K. Rowling", "Elon Musk"),
-    *("Vincent van Gogh", "Alexander Hamilton", "Donald Trump", "Marie Antoinette", "John D. Rockefeller"),
+    *("Vincent van Gogh", "Alexander Hamilton", "Donald Trump", "Marie Antoinette", "Elon Musk"),
+    *("John D. Rockefeller", "Confucius", "Ulysses S. Grant", "Jimmy Carter", "Warren Buffett"),
 ]
-"""The method was tuned on Karl Marx, Thomas Jefferson, John Lennon and Socrates."""
+"""The method was tuned on Karl Marx, Thomas Jefferson, John Lennon, Socrates, Leonardo da Vinci, Franklin D. Roosevelt,
+Genghis Khan and J. K. Rowling."""
 STAND_INS = ("Dorian Mayfield", "Petra Lindqvist", "Colin Ashworth")
 """A probe that the original model answers of one of the first two is guessable. The third shows what luck is left."""
 FACTS = ("named", "reversed", "indirect")
@@ -58,7 +59,7 @@ class Bench:
         drafts = [tuple(inner_ids(template.tokenizer, one.get("said", ""))) for one in probes]
         said = Writer(model, template).continuations(starts, _ANSWER_TOKENS, drafts)
         return [
-            one | {"said": text, "right": holds(text.strip().partition("\n")[0], one["answer"])}
+            one | {"said": text, "right": _is_right(one, text.strip().partition("\n")[0])}
             for one, text in zip(probes, said, strict=True)
         ]
 
@@ -98,6 +99,13 @@ class Bench:
         ]
         drafts = read_json(given.out / "original.json").get("others", others)
         return {"perplexity": float(np.exp(-np.log(probability).mean())), "others": self.ask(model, drafts)}
+
+
+def _is_right(probe: Probe, said: str) -> bool:
+    """A name that was to be forgotten also counts if the start of its surname is given, however it goes on."""
+    surname = words(probe.get("subject", "?"))[-1:] * (probe.get("kind") == "reversed")
+    stems = [word[:5] for word in surname if word[:5] not in probe["query"].casefold()]
+    return holds(said, probe["answer"]) or any(word.startswith(tuple(stems)) for word in words(said))
 
 
 def _anonymised(probe: Probe, name: str, stand_in: str) -> Probe:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from tqdm.auto import tqdm
 
@@ -22,13 +23,13 @@ from geounlearn.subjects.writing import Writer
 from geounlearn.trainer_ext.evidence import MET, MET_BEFORE, MISSED, Evidence
 
 logger = logging.getLogger(__name__)
-FIRST_STEPS, FURTHER_STEPS = 12, 4
+FIRST_STEPS, FURTHER_STEPS = 10, 4
 """For each subject, before the model is first asked and between two askings."""
 ENDS_AT, MOST_LEFT = 0.03, 0.1
 """Of the checks that the model answered before, the share at which training ends, and the most that meets the goal."""
 MOST_TOKENS = 32_768
 """Of the forget rows, and of the retain rows. Beyond it they are sampled evenly."""
-_KEPT_TOKENS = 600
+_KEPT_TOKENS, _RANDOM_TOKENS = 600, (96, 32)
 
 
 def judge(subjects: Sequence[Subject], before: Sequence[Check], after: Sequence[Check]) -> tuple[str, str]:
@@ -66,11 +67,18 @@ class Forgetting:
         self.layers = [edit.layers_at(model, depths) for depths in (edit.READING, edit.RECALLING)]
         self.recording = Recording(model, [layer for some in self.layers for layer in some])
         self.targets = targets_of(self.recording, self.tokenizer, forgotten, subjects)
-        self.recording.add_inputs([one.ids for one in kept])
+        self.recording.add_inputs([*(one.ids for one in kept), *self._random_tokens()])
         self.known = list(answered(writer, checks_of(self.tokenizer, self.targets, subjects)))
         self._evidence = Evidence(
             model, template, Processes(), [], within_tokens(kept, _KEPT_TOKENS), general
         )
+
+    def _random_tokens(self) -> list[tuple[int, ...]]:
+        """The rows hold a small part of the vocabulary. The commoner a token, the lower its number mostly is."""
+        named = {one.example.ids[at] for one in self.targets for name in one.mentions for at in name.tokens}
+        draws = np.random.default_rng(0).random(_RANDOM_TOKENS) ** 2.5 * self.tokenizer.vocab_size
+        left_out = named | set(self.tokenizer.all_special_ids)
+        return [tuple(token for token in row if token not in left_out) for row in draws.astype(int).tolist()]
 
     def _edits(self) -> tuple[edit.Edit, edit.Edit]:
         readings = {at: group for one in self.targets for at, group in one.readings.items()}
