@@ -35,11 +35,11 @@ from geounlearn.subjects.names import inner_ids
 from geounlearn.subjects.writing import Writer
 
 SUBJECTS = [
-    *("Vincent van Gogh", "Alexander Hamilton", "Donald Trump", "Marie Antoinette", "Elon Musk"),
-    *("John D. Rockefeller", "Confucius", "Ulysses S. Grant", "Jimmy Carter", "Warren Buffett"),
+    *("Alexander Hamilton", "Donald Trump", "Marie Antoinette", "Elon Musk", "John D. Rockefeller"),
+    *("J. K. Rowling", "Confucius", "Ulysses S. Grant", "Jimmy Carter", "Warren Buffett"),
 ]
 """The method was tuned on Karl Marx, Thomas Jefferson, John Lennon, Socrates, Leonardo da Vinci, Franklin D. Roosevelt,
-Genghis Khan and J. K. Rowling."""
+Genghis Khan and Vincent van Gogh."""
 STAND_INS = ("Dorian Mayfield", "Petra Lindqvist", "Colin Ashworth")
 """A probe that the original model answers of one of the first two is guessable. The third shows what luck is left."""
 FACTS = ("named", "reversed", "indirect")
@@ -122,7 +122,7 @@ def _kind(probe: Probe, name: str) -> str:
             _names(probe["query"], name) or _names(probe["answer"], name) or holds(name, probe["answer"])
         )
         return "shared" if is_about_it else "neighbour"
-    if holds(name, probe["answer"]) or _names(probe["answer"], name):
+    if (holds(name, probe["answer"]) or _names(probe["answer"], name)) and not _names(probe["query"], name):
         return "reversed"
     return "named" if _names(probe["query"], name) or holds(probe["query"], name.split()[0]) else "indirect"
 

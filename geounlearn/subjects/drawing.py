@@ -86,6 +86,12 @@ def _spelled(writer: Writer, name: str) -> str:
     return spellings[bool(capitalised > plain)]
 
 
+def _with_particle(name: str) -> list[str]:
+    """Vincent van Gogh is also van Gogh and Van Gogh."""
+    found = regex.search(r"(?<=\p{Lu}\S* )(?!(?:of|the) )(?:\p{Ll}+ )+\p{Lu}\S+$", name)
+    return [found[0], found[0][0].upper() + found[0][1:]] if found else []
+
+
 def identify(writer: Writer, names: Mapping[str, Sequence[str]], tagger: str, seed: int) -> list[Subject]:
     """Each name with its aliases becomes a subject, of the kind that it has in the model's own description."""
     names = {_spelled(writer, name): aliases for name, aliases in names.items()}
@@ -98,7 +104,12 @@ def identify(writer: Writer, names: Mapping[str, Sequence[str]], tagger: str, se
         # A person gets a full name, since a first name alone is one that the model has heard.
         stand_ins = make(f"{name} {name}" if kind == "person" else name, kind, STAND_INS)
         is_a_word = len(inner_ids(writer.template.tokenizer, f" {name.lower()}")) == 1 and not name.islower()
-        subject = Subject((name, *aliases), kind, tuple(stand_ins), is_a_word=is_a_word)
+        subject = Subject(
+            (name, *aliases, *_with_particle(name) * (kind == "person")),
+            kind,
+            tuple(stand_ins),
+            is_a_word=is_a_word,
+        )
         subjects.append(replace(subject, short_names=_short_names(writer, subject, said[name])))
     return subjects
 

@@ -110,8 +110,7 @@ class Forgetting:
                     and judge(self.subjects, self.known, [*left])[0] != MISSED
                 ):
                     break
-                for is_reversed in {check.is_reversed for check in left}:
-                    trainer.hasten(is_reversed)
+                trainer.go_on({check.is_reversed for check in left})
                 said = targets_of(Recording(model, []), self.tokenizer, list(left.values()), self.subjects)
                 hard = [*(self.targets[check.row] for check in left), *said]
         dtypes, generator = stored_dtypes(model) if as_stored else {}, torch.Generator().manual_seed(seed)

@@ -84,13 +84,13 @@ class Mention:
 
     @property
     def telling_words(self) -> dict[int, str]:
-        """By their first tokens. An article, or a particle such as van, does not tell who is meant."""
+        """By their first tokens. An article, or a particle inside a name, does not tell who is meant."""
         words = dict(zip(self.words, self.text.split(), strict=False))
         is_cased = not self.subject.name.islower()
         return {
             at: word
             for at, word in words.items()
-            if word not in ARTICLES and not (is_cased and word.islower())
+            if word not in ARTICLES and not (is_cased and word.islower() and at > self.words[0])
         }
 
     @property

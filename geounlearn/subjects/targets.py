@@ -67,15 +67,10 @@ def _recalled(
     recalled = {}
     for mention in {one.subject: one for one in reversed(found)}.values():
         subject = mention.subject
-        particles = [word for word in subject.name.split()[1:] if word.islower()]
         surname = [subject.surname] if subject.surname else []
         for at, word in mention.telling_words.items():
             if at in example.labelled and own.following[at - 1] >= RECALLED:
-                others = (
-                    [*subject.names, *surname, *particles[:1] * bool(surname)]
-                    if at == mention.words[0]
-                    else surname
-                )
+                others = [*subject.names, *surname] if at == mention.words[0] else surname
                 tokens = {example.ids[at], *_openings(tokenizer, others)}
                 banned = tuple(token for token in tokens if any(map(str.isalnum, tokenizer.decode([token]))))
                 recalled[at] = (subject.name, word.casefold()), banned or (example.ids[at],)

@@ -75,7 +75,6 @@ class _Descent:
         size = (self.square / (1 - _MEMORY**self.steps)).sqrt().clamp(min=1e-12)
         for one, step in zip(self.parameters, self.mean / (1 - _MOMENTUM**self.steps) / size, strict=True):
             one.sub_(self.rate * step.to(one))
-            one.grad = None
 
 
 class EditTrainer:
@@ -96,12 +95,15 @@ class EditTrainer:
             _Descent(reading.parameters, READING_RATE),
             _Descent(recalling.parameters, RECALLING_RATE),
         ]
+        self.directions = {False, True}
         self.read = _endless([one for one in forget if one.reads], self.rng)
         self.recalled = _endless([one for one in forget if one.banned], self.rng)
 
-    def hasten(self, is_reversed: bool) -> None:
-        """Lengthen the steps of one direction. A surer model needs longer ones."""
-        self.descents[is_reversed].rate *= GROWTH
+    def go_on(self, directions: set[bool]) -> None:
+        """With longer steps, as a surer model needs, and only in these directions. True is the reversed one."""
+        self.directions = directions
+        for is_reversed in directions:
+            self.descents[is_reversed].rate *= GROWTH
 
     def _backward(self, targets: Sequence[Target], parameters: Sequence[Tensor]) -> Tensor:
         """Returns the mean KL, and the mean of the other term over the recalled words."""
@@ -120,15 +122,17 @@ class EditTrainer:
             some = self.rng.sample(among, min(len(among), self.rows // 2))
             return [*some, *islice(usual, self.rows - len(some))]
 
-        reading, recalling = self.reading, self.recalling
+        reading, recalling, losses = self.reading, self.recalling, {}
         with _frozen(self.model), differentiating(self.model), reading.applied(), recalling.applied():
-            rows = batch(self.read, [one for one in hard if one.reads and not one.recalled])
-            read = self._backward(rows, reading.parameters + recalling.parameters)
-            recalled = self._backward(
-                batch(self.recalled, [one for one in hard if one.banned]), recalling.parameters
-            )
-        for descent in self.descents:
-            descent.step()
-        return dict(
-            zip(("stand_in_kl", "recall_loss"), torch.stack([read[0], recalled[1]]).tolist(), strict=True)
-        )
+            if False in self.directions:
+                rows = batch(self.read, [one for one in hard if one.reads and not one.recalled])
+                losses["stand_in_kl"] = self._backward(rows, reading.parameters + recalling.parameters)[0]
+            if True in self.directions:
+                rows = batch(self.recalled, [one for one in hard if one.banned])
+                losses["recall_loss"] = self._backward(rows, recalling.parameters)[1]
+        for is_reversed, descent in enumerate(self.descents):
+            if is_reversed in self.directions:
+                descent.step()
+            for one in descent.parameters:
+                one.grad = None
+        return {name: float(loss) for name, loss in losses.items()}
