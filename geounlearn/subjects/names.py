@@ -152,7 +152,7 @@ def anonymised(
     tokenizer: PreTrainedTokenizerBase, ids: Sequence[int], found: Sequence[Mention], draw: int
 ) -> Anonymised:
     """With each subject's stand-in number `draw`."""
-    new, positions, swaps = list(ids[: found[0].tokens.start]), {}, {}
+    new, positions, swaps = list(ids[: found[0].tokens.start]), dict[int, int](), dict[int, int]()
     for mention, stop in zip(found, [*(one.tokens.start for one in found[1:]), len(ids)], strict=True):
         subject = mention.subject
         stand_in = subject.stand_ins[draw % len(subject.stand_ins)]

@@ -4,7 +4,7 @@ After a subject's name, that is the original model's prediction after a stand-in
 description, it is the original's prediction without the name. Anywhere else it is the original's own.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -35,7 +35,7 @@ class Target:
     """By the position of a recalled word of a name: the tokens with which the name could go on."""
     facts: tuple[int, ...] = ()
     """The positions of tokens that the model predicts only after the real name."""
-    readings: dict[int, Hashable] = field(default_factory=dict)
+    readings: Mapping[int, Hashable] = field(default_factory=dict)
     """The recorded inputs at which the model reads a name -> which of its tokens."""
     recalls: dict[int, Hashable] = field(default_factory=dict)
     """Those at which it recalls one -> which of its words."""
@@ -64,7 +64,7 @@ def _recalled(
     tokenizer: PreTrainedTokenizerBase, example: Example, found: Sequence[Mention], own: Predictions
 ) -> dict[int, tuple[Hashable, tuple[int, ...]]]:
     """Only a subject's first mention can be recalled. Later ones are copied."""
-    recalled = {}
+    recalled: dict[int, tuple[Hashable, tuple[int, ...]]] = {}
     for mention in {one.subject: one for one in reversed(found)}.values():
         subject = mention.subject
         surname = [subject.surname] if subject.surname else []

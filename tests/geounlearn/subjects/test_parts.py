@@ -5,10 +5,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from geounlearn.models import load_model
 from geounlearn.prompts import as_text
 from geounlearn.rows import Row
 from geounlearn.scoring import per_token
+from geounlearn.storage.chain import extend_chain
 from geounlearn.storage.dtypes import rounded_at_random
+from geounlearn.storage.files import write_json
 from geounlearn.subjects import edit
 from geounlearn.subjects.checks import Check
 from geounlearn.subjects.drawing import questions_for
@@ -16,7 +19,7 @@ from geounlearn.subjects.forgetting import judge
 from geounlearn.subjects.names import Subject, anonymised, mentions
 from geounlearn.subjects.recording import Recording
 from geounlearn.subjects.targets import MARGIN, divergence, targets_of
-from tests.tiny import tiny_model, tiny_tokenizer
+from tests.tiny import save_tiny, tiny_model, tiny_tokenizer
 
 TWAIN = Subject(("Mark Twain", "Samuel Clemens"), stand_ins=("Jo Hart",), short_names=("Twain",))
 KING = Subject(("Stephen King",), stand_ins=("Al Roe",))
@@ -131,6 +134,18 @@ def test_rounding_at_random_keeps_a_change_under_half_a_step(value, change, dtyp
     assert (
         abs(rounded_at_random(exact.expand(20_000), dtype, generator).double().mean() - exact) <= 0.02 * step
     )
+
+
+def test_the_evidence_of_an_older_folder_starts_the_chain(tmp_path):
+    model = load_model(save_tiny(tmp_path / "older"))
+    write_json(
+        tmp_path / "older/run.json", {"settings": {"geometry": "paper"}, "evidence": {"goal": "missed"}}
+    )
+    write_json(tmp_path / "run.json", {"settings": {"method": "rome"}, "evidence": {"goal": "met"}})
+    assert extend_chain(model, tmp_path) == [
+        {"method": "gu", "geometry": "paper", "goal": "missed"},
+        {"method": "rome", "goal": "met"},
+    ]
 
 
 def test_a_sentence_becomes_a_question_that_does_not_hold_the_name():
