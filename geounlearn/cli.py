@@ -19,7 +19,7 @@ from pydantic.fields import FieldInfo
 
 import geounlearn
 from geounlearn.commands.base import described
-from geounlearn.commands.methods import function_of
+from geounlearn.commands.methods import METHODS, function_of
 from geounlearn.errors import GoalMissed, InputError, choose, first_line, is_out_of_memory, unknown
 from geounlearn.extensions import Plugins
 
@@ -123,7 +123,7 @@ def resolve(words: Sequence[str]) -> tuple[str, Any, list[str]]:
     if name == "unlearn":
         method = _arguments(command.config, named).get("method")
         command = function_of(method, command, [word.lstrip("+").partition("=")[0] for word in rest])
-        name += f" method={method or 'gu'}" * bool(named)
+        name += "".join(f" method={key}" for key, function in METHODS.items() if function is command)
         rest = [word for word in rest if word not in named]
     return name, command, rest
 
