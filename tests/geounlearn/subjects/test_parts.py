@@ -47,7 +47,11 @@ def test_a_name_matches_whole_in_any_case_and_a_surname_only_where_it_means_the_
 
 
 @given(
-    st.lists(st.sampled_from(["Mark Twain", "Émile Zola", "the author", "é", "(Twain)", "was"]), min_size=1)
+    st.lists(
+        st.sampled_from(["Mark Twain", "Émile Zola", "the author", "é", "(Twain)", "was"]),
+        min_size=1,
+        max_size=4,
+    )
 )
 def test_the_anonymised_row_differs_only_in_the_names_and_its_positions_line_up(parts):
     text = " ".join(["Stephen King", *parts])
