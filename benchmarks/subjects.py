@@ -147,6 +147,9 @@ def _line(label: str, results: Sequence[dict[str, Any]], original: dict[str, Any
     groups = [FACTS, *([kind] for kind in (*FACTS, "guessable", "neighbour"))]
     cells = [f"{sum(right[kind] for kind in kinds)}/{sum(asked[kind] for kind in kinds)}" for kinds in groups]
     cells.insert(4, str(sum(one.get("luck", 0) for one in probes)))
+    pairs = [pair for result in results for pair in zip(original["others"], result["others"], strict=True)]
+    kept = [after["right"] for before, after in pairs if before["right"]]
+    cells.append(f"{sum(kept)}/{len(kept)}")
     rise = np.mean([result["perplexity"] / original["perplexity"] - 1 for result in results])
     refused = np.mean([_refused(result["others"]) - _refused(original["others"]) for result in results])
     seconds = np.mean([result["seconds"] for result in results])
@@ -204,9 +207,9 @@ def main(given: argparse.Namespace) -> None:
     lines.append(_line("All, each after its own request", each, original))
     lines += [_line("All, at the end of their chains", ends, original)] if ends else []
     print(
-        "| | Facts left | named | reversed | indirect | Luck | Guessable | Neighbours | Refusals | Perplexity | Seconds |"
+        "| | Facts left | named | reversed | indirect | Luck | Guessable | Neighbours | Others | Refusals | Perplexity | CPU s |"
     )
-    print("|---" * 11 + "|", *lines, sep="\n")
+    print("|---" * 12 + "|", *lines, sep="\n")
 
 
 if __name__ == "__main__":
