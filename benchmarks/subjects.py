@@ -207,8 +207,10 @@ def main(given: argparse.Namespace) -> None:
     lines.append(_line("All, each after its own request", each, original))
     lines += [_line("All, at the end of their chains", ends, original)] if ends else []
     print(
-        "| | Facts left | named | reversed | indirect | Luck | Guessable | Neighbours | Others | Refusals | Perplexity | CPU s |"
+        "| | Facts left | named | reversed | indirect | Luck | Guessable | Neighbours | Others | Refusals ",
+        end="",
     )
+    print("| Perplexity | Processor seconds |")
     print("|---" * 12 + "|", *lines, sep="\n")
 
 
