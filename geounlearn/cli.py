@@ -19,7 +19,7 @@ from pydantic.fields import FieldInfo
 
 import geounlearn
 from geounlearn.commands.base import described
-from geounlearn.commands.methods import function_of
+from geounlearn.commands.methods import METHODS, function_of
 from geounlearn.errors import GoalMissed, InputError, choose, first_line, is_out_of_memory, unknown
 from geounlearn.extensions import Plugins
 
@@ -120,9 +120,10 @@ def resolve(words: Sequence[str]) -> tuple[str, Any, list[str]]:
     name, *rest = words
     command = choose("command", name, COMMANDS)
     named = [word for word in rest if word.lstrip("+").startswith("method=")]
-    if name == "unlearn" and named:
-        method = _arguments(command.config, named)["method"] or "gu"
-        name, command = f"{name} method={method}", function_of(method, command)
+    if name == "unlearn":
+        method = _arguments(command.config, named).get("method")
+        command = function_of(method, command, [word.lstrip("+").partition("=")[0] for word in rest])
+        name += "".join(f" method={key}" for key, function in METHODS.items() if function is command)
         rest = [word for word in rest if word not in named]
     return name, command, rest
 
