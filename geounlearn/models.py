@@ -276,6 +276,18 @@ def context_length(model: PreTrainedModel | PretrainedConfig) -> int | None:
 
 
 @contextmanager
+def frozen(model: nn.Module) -> Iterator[None]:
+    """Inside, no parameter requires a gradient."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    model.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in trained:
+            parameter.requires_grad_(True)
+
+
+@contextmanager
 def _without_dropout(model: nn.Module) -> Iterator[None]:
     """Each module's mode comes back afterwards."""
     training = [module for module in model.modules() if module.training]

@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from itertools import islice
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from geounlearn.forward.packing import packs
-from geounlearn.models import differentiating
+from geounlearn.models import differentiating, frozen
 from geounlearn.subjects.edit import Edit
 from geounlearn.subjects.targets import Target, divergence
 
@@ -39,17 +38,6 @@ def _terms(model: PreTrainedModel, targets: Sequence[Target]) -> Iterator[Tensor
         banned[where.view(-1, 2).to(logits.device).unbind(1)] = True
         tokens = torch.cat([one.tokens for one in members]).to(logits.device)
         yield divergence(logits, tokens, torch.cat([one.probabilities for one in members]).to(logits), banned)
-
-
-@contextmanager
-def _frozen(model: PreTrainedModel) -> Iterator[None]:
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    model.requires_grad_(False)
-    try:
-        yield
-    finally:
-        for parameter in trained:
-            parameter.requires_grad_(True)
 
 
 class _Descent:
@@ -123,7 +111,7 @@ class EditTrainer:
             return [*some, *islice(usual, self.rows - len(some))]
 
         reading, recalling, losses = self.reading, self.recalling, {}
-        with _frozen(self.model), differentiating(self.model), reading.applied(), recalling.applied():
+        with frozen(self.model), differentiating(self.model), reading.applied(), recalling.applied():
             if False in self.directions:
                 rows = batch(self.read, [one for one in hard if one.reads and not one.recalled])
                 losses["stand_in_kl"] = self._backward(rows, reading.parameters + recalling.parameters)[0]

@@ -15,7 +15,7 @@ from geounlearn.compat import is_recurrent
 from geounlearn.errors import InputError
 from geounlearn.forward.kernels import fast_linear
 from geounlearn.forward.packing import Query
-from geounlearn.models import LINEAR_LAYERS, context_length, evaluating, find_blocks, load_config
+from geounlearn.models import LINEAR_LAYERS, context_length, evaluating, find_blocks, frozen, load_config
 from geounlearn.prompts import Example, Template
 from geounlearn.rows import Row
 from geounlearn.storage.dtypes import round_as_stored
@@ -67,17 +67,6 @@ class Edit:
     direction: Tensor
     offset: Tensor
     steps: int
-
-
-@contextmanager
-def _frozen(model: nn.Module) -> Iterator[None]:
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    model.requires_grad_(False)
-    try:
-        yield
-    finally:
-        for parameter in trained:
-            parameter.requires_grad_(True)
 
 
 class Editor:
@@ -140,7 +129,7 @@ class Editor:
         essence = ids(f"{fact.subject} is a")
         queries = [*(example.query for example in examples), Query(essence, [len(essence) - 1])]
         targets = [token for example in examples for token in example.targets]
-        with evaluating(self.model), _frozen(self.model), fast_linear(self.model):
+        with evaluating(self.model), frozen(self.model), fast_linear(self.model):
             suffix = self.suffix(queries, [*at, len(ids(fact.subject)) - 1])
             # A text's first token is the attention sink, and its key is unlike the subject's anywhere else.
             usual = [row for row, position in enumerate(at) if position] or [0]
