@@ -275,3 +275,14 @@ def test_relearning_places_a_model_between_the_logs_of_two_others(tmp_path, monk
     (tmp_path / "target.json").write_text('{"relearned_probability": {"agg_value": NaN}}')
     with pytest.raises(InputError, match="target.json has no relearned_probability"):
         hosted("eval", words, model, monkeypatch)
+
+
+def test_a_trainer_with_a_loop_of_its_own_is_scored_and_attacked(harness, tmp_path):
+    if not (harness.home / "configs/trainer/RepSelect.yaml").exists():
+        pytest.skip("this checkout has no RepSelect")
+    methods = [{"trainer": "RepSelect", "n_pcs": 4, "strength": 20}]
+    model = str(save_tiny(tmp_path / "llama", chat=True))
+    preset = write_preset(tmp_path, methods=methods, model=model, attacks=["quantize"])
+    table = geounlearn.study(preset, harness=harness.home, out=tmp_path / "out").frontier.set_index("method")
+    assert table.loc["RepSelect", "forget_probability"] < table.loc["target", "forget_probability"]
+    assert table.loc["RepSelect", "int4_forget_extraction"] >= 0
