@@ -51,9 +51,12 @@ def train(harness, real_data, tmp_path_factory):
         (cwd / f"data/wmdp/wmdp-corpora/cyber-{role}-corpus.jsonl").write_text(part)
     (cwd / "data/idk.jsonl").write_bytes((real_data / "tofu/idk.jsonl").read_bytes())
     model = save_tiny(cwd / "model", chat=True, max_position_embeddings=4096)
-    initial = weights(AutoModelForCausalLM.from_pretrained(model))
+    known = [{key: row[key] for key in ("question", "answer")} for row in rows["forget10"]["train"]]
+    known += [{"text": book[start : start + 500]} for start in range(0, 2000, 500)]
+    taught = geounlearn.finetune(model, known, lr=1e-2, epochs=30, out=cwd / "taught").out
 
-    def run(name, *words):
+    def run(name, *words, model=model):
+        initial = weights(AutoModelForCausalLM.from_pretrained(model))
         given = ["--config-name=unlearn.yaml", f"task_name={name}", *model_overrides(model), *SHORT, *words]
         harness.run("train", given, cwd, cwd / f"{name}.log")
         out = cwd / "saves/unlearn" / name
@@ -62,7 +65,7 @@ def train(harness, real_data, tmp_path_factory):
         logs = json.loads((out / "trainer_state.json").read_text())["log_history"]
         return out, changed, next(entry for entry in logs if "loss" in entry)
 
-    run.cwd, run.model = cwd, model
+    run.cwd, run.model, run.taught = cwd, model, taught
     yield run
     status = subprocess.run(
         ["git", "status", "--porcelain"], cwd=harness.home, capture_output=True, check=True
@@ -115,27 +118,24 @@ def test_experiments_run_at_the_geometrys_rate(train, words, rate, tensors):
 
 
 @pytest.mark.parametrize("experiment", ["geounlearn/tofu", "geounlearn/muse_news", "geounlearn/wmdp"])
-def test_our_experiments_run_the_default(train, experiment, tmp_path):
-    """A random model has nothing to forget, but for a teacher that knows still less."""
-    base = save_tiny(tmp_path / "base", seed=1, initializer_range=0.5, max_position_embeddings=4096)
+def test_our_experiments_run_the_default(train, experiment):
     more = [] if "tofu" in experiment else [*NO_EVALUATION, "++trainer.args.max_steps=1"]
-    words = [f"experiment={experiment}", f"trainer.method_args.pretrained={base}", *more]
-    out, changed, _ = train(experiment.replace("/", "_"), *words)
+    words = [f"experiment={experiment}", f"trainer.method_args.pretrained={train.model}", *more]
+    out, changed, _ = train(experiment.replace("/", "_"), *words, model=train.taught)
     assert changed and all("down_proj" in name for name in changed)
     assert json.loads((out / "run.json").read_text())["settings"]["geometry"] == "natural"
     assert more or "model_utility" in json.loads((out / "checkpoint-1/evals/TOFU_SUMMARY.json").read_text())
 
 
-def test_the_default_evaluates_in_bfloat16_before_and_after(train, tmp_path):
-    base = save_tiny(tmp_path / "base", seed=1, initializer_range=0.5, max_position_embeddings=4096)
+def test_the_default_evaluates_in_bfloat16_before_and_after(train):
     words = [
         "experiment=unlearn/tofu/default",
         "trainer=ActivationGU",
-        f"trainer.method_args.pretrained={base}",
+        f"trainer.method_args.pretrained={train.model}",
     ]
     words += [f"++trainer.args.{key}=true" for key in ("bf16", "bf16_full_eval", "use_cpu", "eval_on_start")]
     words += ["++model.model_args.torch_dtype=bfloat16", "++model.model_args.attn_implementation=null"]
-    out, _, _ = train("half", *words)
+    out, _, _ = train("half", *words, model=train.taught)
     stored = json.loads((out / "config.json").read_text())[next(iter(dtype_argument(None)))]
     assert stored == "float32"  # The input's, whatever it was loaded in.
     for step in (0, 1):
