@@ -10,7 +10,7 @@ from accelerate import DistributedType
 from transformers import TrainingArguments
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from geounlearn.distributed.processes import Processes
+from geounlearn.distributed.processes import Processes, pause_at_exit
 from geounlearn.errors import InputError
 
 WITHOUT_PLUGINS = {"ACCELERATE_USE_DEEPSPEED": "false", "ACCELERATE_USE_FSDP": "false"}
@@ -66,6 +66,8 @@ def take_over(args: TrainingArguments, parallel: str | None) -> Launch:
     backend = parallel or named or ("ddp" if args.world_size > 1 else "single")
     if backend != "single" and not dist.is_initialized():
         raise InputError(f"{backend} needs a launcher; start it under `torchrun` or `accelerate launch`.")
+    if dist.is_initialized():
+        pause_at_exit()
     args.bf16 = args.bf16 or config.get("bf16", {}).get("enabled") is True
     args.deepspeed = args.deepspeed_plugin = args.fsdp_plugin_args = None
     args.fsdp = []

@@ -3,8 +3,10 @@
 import atexit
 import logging
 import os
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -20,6 +22,16 @@ logger = logging.getLogger(__name__)
 def _leave() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+@cache
+def pause_at_exit() -> None:
+    """Let Gloo's threads free the tensors of the last collective, for which they need the GIL.
+
+    Before Python 3.14, a thread that waits for it while the interpreter ends is unwound, which aborts the process.
+    Nothing joins those threads while anything holds their group, as DeepSpeed does.
+    """
+    atexit.register(time.sleep, 0.25)
 
 
 @dataclass(frozen=True)
@@ -42,7 +54,10 @@ class Processes:
             atexit.register(_leave)
             if dist.get_rank() == 0:
                 logger.info("%d processes share the rows", dist.get_world_size())
-        return cls(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else cls()
+        if not dist.is_initialized():
+            return cls()
+        pause_at_exit()
+        return cls(dist.get_rank(), dist.get_world_size())
 
     @property
     def is_first(self) -> bool:
