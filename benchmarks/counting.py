@@ -54,6 +54,8 @@ class _Counter(TorchDispatchMode):
         if func.overloadpacket in (aten.item, aten.is_nonzero, aten._local_scalar_dense) and args[0].is_meta:
             # transformers asks whether the positions are those of one sequence. An integer is an error code.
             return args[0].dtype == torch.bool or args[0].is_floating_point()
+        if func is aten.any.default and args[0].is_meta and args[0].is_floating_point():
+            return torch.tensor(False)  # `activation`'s whitening matrices have nothing above the diagonal.
         if func is aten._to_copy.default and args[0].is_meta and str(kwargs.get("device")) == "cpu":
             return (
                 torch.eye(len(args[0]), dtype=args[0].dtype) + 0.5

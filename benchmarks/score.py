@@ -101,7 +101,7 @@ def main(work: Path, benchmark: str, model: str, batch_sizes: list[int], one_dnn
     print({name: round(result["agg_value"], 3) for name, result in ours.items() if result["agg_value"]})
     keys = ["tofu"] if benchmark == "tofu" else [f"muse.metrics.{name}" for name in MUSE_BATCHED]
 
-    def harness(size: int, one_dnn: bool = False) -> float:
+    for size in batch_sizes:
         sizes = [f"eval.{key}.batch_size={size}" for key in keys]
         (slower, theirs), higher = in_own_process(*job, sizes, one_dnn)
         count, error, differing = compare(ours, theirs)
@@ -110,11 +110,6 @@ def main(work: Path, benchmark: str, model: str, batch_sizes: list[int], one_dnn
             f"ours), {higher / 2**20:.0f} MiB; {count} numbers within {error:.1e}, {len(differing)} texts differ",
             flush=True,
         )
-        return slower
-
-    best = min(batch_sizes, key=harness, default=None)
-    if one_dnn and best:
-        harness(best, one_dnn=True)
 
 
 if __name__ == "__main__":
@@ -123,7 +118,5 @@ if __name__ == "__main__":
     parser.add_argument("benchmark", choices=["tofu", "muse"])
     parser.add_argument("model", help="a model folder under WORK")
     parser.add_argument("--batch-sizes", type=int, nargs="*", default=[2, 8, 32])
-    parser.add_argument(
-        "--one-dnn", action="store_true", help="run the harness again on our CPU linear layers"
-    )
+    parser.add_argument("--one-dnn", action="store_true", help="give the harness our CPU linear layers")
     main(**vars(parser.parse_args()))

@@ -1,6 +1,6 @@
-"""The data and the two models that `benchmarks.score` times: one that memorises, and one unlearned.
+"""The data and the models that `benchmarks.score` times: a whole one, and three blocks that memorise or have unlearned.
 
-    python -m benchmarks.score_models DATA WORK
+    python -m benchmarks.score_models DATA WORK [--only-published]
 
 DATA holds `tofu/` and `books/`. Every split is a tenth of the real one.
 """
@@ -63,7 +63,7 @@ def _unlearn(model: PreTrainedModel, forget: Rows, passages: Rows, retain: Rows)
         _step(model, optimizer, (lost.detach().exp() * lost).mean() - kept.mean())
 
 
-def prepare(data: Path, work: Path) -> None:
+def prepare(data: Path, work: Path, only_published: bool) -> None:
     tofu = {}
     for split, count in TOFU_ROWS.items():
         lines = (data / "tofu" / f"{split}.json").read_text(encoding="utf-8").splitlines()
@@ -73,6 +73,10 @@ def prepare(data: Path, work: Path) -> None:
     write_data_set(work / "muse-bench/MUSE-News", muse)
 
     tokenizer = AutoTokenizer.from_pretrained(BASE)
+    for part in (tokenizer, AutoModelForCausalLM.from_pretrained(BASE).float()):
+        part.save_pretrained(work / "published")
+    if only_published:
+        return
     chat = Template.named(tokenizer, "chat", SYSTEM_PROMPT)
 
     def example(prompt: str, answer: str, ending: tuple[int, ...] = ()) -> Example:
@@ -109,4 +113,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
+    parser.add_argument("--only-published", action="store_true")
     prepare(**vars(parser.parse_args()))

@@ -223,7 +223,7 @@ class Needs:
             for gpus in sorted({job.processes for job in self.jobs.values()} - {1})
         ]
         lines = [
-            f"Methods: {_listed(list(plan.searches))}, on {plan.model.num_parameters() / 1e9:.2g}B parameters.",
+            f"Methods: {_listed(list(plan.searches))}, on {plan.model.num_parameters():,} parameters.",
             f"Rows: {rows}.",
             f"Trials: {len(tuning_trials(plan.searches))} for tuning, then {len(self._reported)} reported, "
             f"of up to {plan.preset.epochs} epochs each.",

@@ -29,6 +29,11 @@ Sequences = Sequence[tuple[int, ...]]
 Reader = nn.Module | ExpertLayer
 
 
+def _weight_of(reader: Any) -> Tensor:
+    """Of experts, the stack or the first."""
+    return next(iter(reader.weights.values())) if isinstance(reader, ExpertLayer) else reader.weight
+
+
 @dataclass(frozen=True, eq=False)
 class Input:
     """A tensor that one or more linear layers read, or what the same layer of all the experts in a block reads.
@@ -61,9 +66,7 @@ class Input:
     @property
     def output_shape(self) -> tuple[int, ...]:
         """Of the moments of the first layer's outputs."""
-        reader: Any = self.reader
-        weight = next(iter(reader.weights.values())) if isinstance(reader, ExpertLayer) else reader.weight
-        return self._shape(weight.shape[-2:].numel() // self.width, True)
+        return self._shape(_weight_of(self.reader).shape[-2:].numel() // self.width, True)
 
     @property
     def tokens(self) -> int:
@@ -135,9 +138,7 @@ def _inputs_by_shape(layers: Mapping[str, Reader], hidden: int) -> list[Input]:
     """For sizing a model without weights, which cannot make a pass. No two layers are taken to share an input."""
     found = []
     for reader in dict.fromkeys(layers.values()):
-        weight: Any = (
-            next(iter(reader.weights.values())) if isinstance(reader, ExpertLayer) else reader.weight
-        )
+        weight = _weight_of(reader)
         width = weight.shape[0 if isinstance(reader, Conv1D) else -1]
         if isinstance(reader, ExpertLayer):
             width = weight.shape[-2:].numel() // hidden if reader.is_output else hidden

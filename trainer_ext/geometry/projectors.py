@@ -89,7 +89,7 @@ class Projectors(Owners):
         self.scales |= dict.fromkeys(moment.layers, scale_of(moment.matrix, f"inputs of {moment.layers[0]}"))
         if self.owns(moment.layers[0]):
             self.hold(moment.layers, projector(moment.matrix, self.damping, self.whiten))
-            self._triangular.update(layer for layer in moment.layers if self.held[layer].triu(1).eq(0).all())
+            self._triangular.update(layer for layer in moment.layers if not self.held[layer].triu(1).any())
 
     def _apply(self, adjoint: bool, layer: str, matrix: Tensor) -> Tensor:
         with fast_linear(matrix):

@@ -31,7 +31,7 @@ ROWS_PER_STEP = 128
 _AIM, _AIM_PER_EPOCH = 1.6, 0.1
 """The first weights' gradients lose their grip as a row fades, so steps aim at this multiple of the way to a goal."""
 _AS_HARD = 1.25
-"""Answers that are random strings are about as hard as their shuffled tokens, by up to this factor."""
+"""Answers that are random strings are about as hard as their shuffled tokens. This leaves them a margin."""
 CHECKED_TOKENS, _TOLERANCE, _MOST_TRIES = 8000, 0.01, 8
 
 

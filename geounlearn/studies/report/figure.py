@@ -65,7 +65,8 @@ def _method(axes: Axes, comparison: Comparison, method: str, colour: str, marker
     front = on_frontier(points).sort_values("retain")
     axes.plot(points[x], points[y], marker, color=colour, ms=2.5, mew=0, alpha=0.35)
     axes.plot(front[x], front[y], color=colour, lw=1.1, alpha=0.8)
-    style: dict[str, Any] = {"color": colour, "marker": marker, "ms": 7, "mec": "white", "mew": 0.6}
+    # Translucent, so that of two methods at one point neither hides the other.
+    style: dict[str, Any] = {"color": colour, "marker": marker, "ms": 7, "mfc": (colour, 0.35), "mew": 1.1}
     results = comparison.results[comparison.results["method"] == method].dropna(subset=["forget", "retain"])
     if len(results):
         (at, left, right), (height, low, high) = estimate(x, results[x]), estimate(y, results[y])

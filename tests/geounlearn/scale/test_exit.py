@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -41,7 +42,7 @@ def pairs(folder):
                 children.append(child)
                 continue
             dist.init_process_group("gloo", f"file://{folder}/{pair}", rank=rank, world_size=2)
-            for thread in set(map(int, os.listdir("/proc/self/task"))) - {os.getpid()}:
+            for thread in {int(task.name) for task in Path("/proc/self/task").iterdir()} - {os.getpid()}:
                 os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
             sys.setswitchinterval(1)
             Processes.launched().sum(torch.ones(3))
