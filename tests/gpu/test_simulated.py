@@ -25,9 +25,9 @@ def seen(tmp_path_factory):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_products_are_in_bfloat16_and_attention_is_fused(seen, name):
-    """`paper` and `step` take inner products with their history in float32."""
+    """`paper` and `step` solve for a few coefficients in float64."""
     flops, kernels = seen[name]["matmuls"], set(seen[name]["attention"])
-    assert flops["torch.bfloat16"] >= (0.95 if name in ("paper", "step") else 1) * sum(flops.values())
+    assert flops["torch.bfloat16"] >= (0.999 if name in ("paper", "step") else 1) * sum(flops.values())
     assert kernels and kernels <= {"flash torch.bfloat16", "efficient torch.bfloat16"}
 
 

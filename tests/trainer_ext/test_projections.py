@@ -154,11 +154,28 @@ def test_step_is_the_nearest_point_of_the_cone(problem):
     torch.testing.assert_close(step(u, d, h), min(feasible, key=lambda x: h_norm(x - d, 1 / h)))
 
 
+@pytest.mark.parametrize("apart", [1, 0.03, 0])
+@pytest.mark.parametrize("seed", range(3))
+def test_products_in_bfloat16_give_the_exact_projections(apart, seed, monkeypatch):
+    """As on a GPU, with retain gradients that are far apart, close together or multiples of one."""
+    monkeypatch.setitem(globals(), "SIZE", 2000)
+    source = torch.Generator().manual_seed(seed)
+    shared, own, metric, *others = torch.randn(9, SIZE, generator=source, dtype=torch.float64)
+    u = (shared + apart * torch.stack(others)).T * torch.arange(1, 7)
+    g, h = own + shared + apart * others[0], metric.mul(1.5).exp()
+    exact = paper(u, g, h)[0], step(u, h * g, h) / h
+    monkeypatch.setattr(history, "factor_dtype", lambda _: torch.bfloat16)
+    monkeypatch.setattr(history, "inner_products", lambda left, right: left.float() @ right.float().T)
+    monkeypatch.setattr(torch, "finfo", {torch.float64: torch.finfo(torch.float32)}.get)
+    for found, wanted in zip((paper(u, g, h)[0], step(u, h * g, h) / h), exact, strict=True):
+        assert 0 < h_norm(found - wanted, h) < 0.01 * h_norm(g, h)
+
+
 def test_the_metric_is_on_the_parameters_device_when_the_state_is_paged():
     parameter = torch.nn.Parameter(torch.zeros(4, device="meta"))
     optimizer = torch.optim.AdamW([parameter])
     optimizer.state[parameter] = {"state2": torch.ones(4), "step": 1}
-    assert OptimizerMetric(optimizer).diagonal(parameter, slice(0, 2)).device == parameter.device
+    assert OptimizerMetric(optimizer).inverse(parameter, slice(0, 2)).device == parameter.device
 
 
 def test_a_combination_of_a_bfloat16_history_survives_terms_that_cancel():

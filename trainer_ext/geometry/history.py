@@ -13,6 +13,7 @@ from geounlearn.distributed.launch import Launch
 from geounlearn.prompts import Example
 from geounlearn.trainer_ext.geometry.base import Geometry
 from geounlearn.trainer_ext.geometry.metric import OptimizerMetric
+from geounlearn.trainer_ext.geometry.products import factor_dtype, inner_products
 from geounlearn.trainer_ext.scopes import Parameters
 from geounlearn.training.lora import adapted_layers
 from geounlearn.training.memory import Job
@@ -94,20 +95,22 @@ class HistoryGeometry(Geometry):
                 store[self.current].add_(gradient.reshape(-1), alpha=scale)
         self._fresh = False
 
-    def diagonal(self, shard: Shard, history: Tensor, part: slice) -> Tensor:
-        """A part of H."""
-        return self.metric.diagonal(shard.weight, part)
+    def inverse_metric(self, shard: Shard, history: Tensor, part: slice) -> Tensor:
+        """A part of H⁻¹."""
+        return self.metric.inverse(shard.weight, part)
 
-    def gram(self, shard: Shard, history: Tensor, vector: Callable[[slice, Tensor], Tensor]) -> Tensor:
-        """This process's term of [U x]ᵀ H [U x] in float64, where `vector(part, H)` gives a part of x."""
+    def gram(
+        self, shard: Shard, history: Tensor, vector: Callable[[slice], Tensor], is_step: bool = False
+    ) -> Tensor:
+        """This process's term of [U x]ᵀ H [U x] in float64, where `vector` gives a part of x, or of a step H·x."""
         size = len(history) + 1
         gram = history.new_zeros(size, size, dtype=torch.float64)
         for part in parts(shard.weight):
-            h, rows = self.diagonal(shard, history, part), history[:, part]
-            whitened, root = rows.new_empty(size, rows.shape[1], dtype=self.dtype), h.sqrt().view(-1)
+            root, rows = self.inverse_metric(shard, history, part).rsqrt_().view(-1), history[:, part]
+            whitened = rows.new_empty(size, rows.shape[1], dtype=factor_dtype(rows))
             torch.mul(rows, root, out=whitened[:-1])
-            torch.mul(vector(part, h), root, out=whitened[-1])
-            gram += whitened @ whitened.T
+            (torch.div if is_step else torch.mul)(vector(part), root, out=whitened[-1])
+            gram += inner_products(whitened, whitened)
         return gram.to(self.backend.device)
 
     def combination(self, history: Tensor, coefficients: Tensor, part: slice) -> Tensor:

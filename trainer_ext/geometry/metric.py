@@ -28,12 +28,12 @@ class OptimizerMetric:
     def _groups(self) -> dict[Tensor, dict[str, Any]]:
         return {p: group for group in self._optimizer.param_groups for p in group["params"]}
 
-    def diagonal(self, parameter: nn.Parameter, part: slice) -> Tensor:
-        """H for a slice of the flattened parameter: 1 for SGD, and before Adam's first step."""
+    def inverse(self, parameter: nn.Parameter, part: slice) -> Tensor:
+        """H⁻¹ for a slice of the flattened parameter: 1 for SGD, and before Adam's first step."""
         state, group = self._optimizer.state.get(parameter, {}), self._groups[parameter]
         v = next((state[key] for key in ("max_exp_avg_sq", "exp_avg_sq", "state2") if key in state), None)
         if v is None:
             return parameter.new_ones(())
         correction = 1 - group["betas"][1] ** torch.as_tensor(state["step"], dtype=torch.float64)
         v = v.view(-1)[part].to(parameter.device)  # To torch, bitsandbytes' paged state is on the CPU.
-        return (v / correction).sqrt_().add_(group["eps"]).reciprocal_()
+        return torch.addcdiv(v.new_full((), group["eps"]), v.sqrt(), correction.sqrt().to(v))

@@ -9,13 +9,11 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from geounlearn.compat import multiplies_into_float32
 from geounlearn.distributed.processes import Processes
 from geounlearn.errors import InputError
 from geounlearn.forward.experts import ExpertLayer, Product, Products, separately
@@ -23,6 +21,7 @@ from geounlearn.forward.kernels import fast_linear
 from geounlearn.forward.packing import Pack, Query, packs, plain_packs
 from geounlearn.models import evaluating
 from geounlearn.trainer_ext.geometry.moment_cache import MomentCache
+from geounlearn.trainer_ext.geometry.products import factor_dtype, inner_products
 
 BUDGET_GB = 8.0
 Sequences = Sequence[tuple[int, ...]]
@@ -190,18 +189,14 @@ def enough_tokens(width: int) -> int:
 
 
 def add_upper(matrix: Tensor, rows: Tensor, weights: Tensor, blocks: int = 4) -> None:
-    """Add XᵀX, for X = weights·rows, to the blocks on and above the diagonal, which is 5/8 of the work.
-
-    On a GPU, rows that were computed in bfloat16 are multiplied in it too, and added up in float32.
-    """
+    """Add XᵀX, for X = weights·rows, to the blocks on and above the diagonal, which is 5/8 of the work."""
     width = -(-len(matrix) // blocks)
     columns = (rows * weights.to(matrix)).T.contiguous()  # As a linear layer, it can take `fast_linear`.
-    if is_half := not rows.is_cpu and rows.dtype == torch.bfloat16 and multiplies_into_float32():
-        columns = columns.to(rows.dtype)
+    columns = columns.to(factor_dtype(rows))
     for start in range(0, len(matrix), width):
-        left, right = columns[start : start + width], columns[start:]
-        product = torch.mm(left, right.T, out_dtype=matrix.dtype) if is_half else F.linear(left, right)
-        matrix[start : start + width, start:] += product
+        matrix[start : start + width, start:] += inner_products(
+            columns[start : start + width], columns[start:]
+        )
 
 
 def _gather(

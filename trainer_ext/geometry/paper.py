@@ -43,7 +43,7 @@ class Paper(HistoryGeometry):
     def _forget_gram(self, shard: Shard, history: Tensor, alpha: float) -> Tensor:
         total, retain = self.backend.gradient_or_zeros(shard), history[self.current]
         return self.gram(
-            shard, history, lambda part, _: total[part].to(self.dtype).sub(retain[part], alpha=alpha)
+            shard, history, lambda part: total[part].to(self.dtype).sub(retain[part], alpha=alpha)
         )
 
     @torch.no_grad()

@@ -41,16 +41,16 @@ class Step(HistoryGeometry):
     def project_gradient(self, alpha: float, measure: bool) -> None:
         self._unseen = _LEAST_ALPHA - alpha
 
-    def diagonal(self, shard: Shard, history: Tensor, part: slice) -> Tensor:
+    def inverse_metric(self, shard: Shard, history: Tensor, part: slice) -> Tensor:
         """With 1/H ≥ (0.1 - alpha)·|u| for each retain gradient u.
 
         At alpha 0, v is near 0 on weights that only retain rows use, such as their tokens' embeddings. With H up to
         1/eps those would take the whole correction, and move far beyond where the first order holds.
         """
-        h = super().diagonal(shard, history, part)
+        inverse = super().inverse_metric(shard, history, part)
         if self._unseen <= 0:
-            return h
-        return torch.minimum(h, 1 / (self._unseen * history[:, part].abs().amax(0).to(self.dtype)))
+            return inverse
+        return torch.maximum(inverse, self._unseen * history[:, part].abs().amax(0).to(self.dtype))
 
     def before_step(self, measure: bool) -> None:
         self.remember_weights()
@@ -58,7 +58,7 @@ class Step(HistoryGeometry):
     def _step_gram(self, shard: Shard, history: Tensor, before: Tensor) -> Tensor:
         """With x = H⁻¹d, so that UᵀHx = Uᵀd."""
         after = shard.weight.view(-1)
-        return self.gram(shard, history, lambda part, h: (after[part] - before[part]).div_(h))
+        return self.gram(shard, history, lambda part: after[part] - before[part], is_step=True)
 
     @torch.no_grad()
     def after_step(self, measure: bool) -> None:
@@ -76,8 +76,11 @@ class Step(HistoryGeometry):
     def _correct(self, mu: Tensor) -> None:
         for shard, history in zip(self.shards, self.histories(), strict=True):
             for part in parts(shard.weight):
-                h, direction = self.diagonal(shard, history, part), self.combination(history, mu, part)
-                shard.weight.view(-1)[part].addcmul_(h, direction, value=-1)
+                direction, inverse = (
+                    self.combination(history, mu, part),
+                    self.inverse_metric(shard, history, part),
+                )
+                shard.weight.view(-1)[part].addcdiv_(direction, inverse, value=-1)
 
 
 GEOMETRIES["step"] = Step
