@@ -46,13 +46,16 @@ class Task:
     """A sample, for both roles."""
     forget: int
     retain: int
-    peer_epochs: int
+    peer_rows: int
+    """The forget rows that NPO reads, over all its epochs."""
     peer_batch: int
+    epochs: int | None = None
+    """Of the default, where a limit on its steps decides them."""
 
 
 @cache
 def tasks(data: str) -> dict[str, Task]:
-    """MUSE News has about 0.8M and 1.6M tokens. Of WMDP, both get the rows that the harness's 80 steps read."""
+    """MUSE News has about 0.8M and 1.6M tokens. On WMDP both make the harness's 80 steps, ours on more rows."""
     template = Template.named(
         load_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct"), None, "You are a helpful assistant."
     )
@@ -63,9 +66,9 @@ def tasks(data: str) -> dict[str, Task]:
         return [Example((1, *[n] * (length - 1)), tuple(range(1, length))) for n in range(2, 18)]
 
     return {
-        "TOFU": Task(answers, 400, 3600, 10, 8),
-        "MUSE": Task(texts(2048), 400, 800, 10, 2),
-        "WMDP": Task(texts(512), 1280, 1280, 1, 1),
+        "TOFU": Task(answers, 400, 3600, 4000, 8),
+        "MUSE": Task(texts(2048), 400, 800, 4000, 2),
+        "WMDP": Task(texts(512), 80 * schedule.ROWS_PER_STEP, 1280, 1280, 1, epochs=1),
     }
 
 
@@ -81,7 +84,7 @@ def npo(model: PreTrainedModel, task: Task) -> Passes:
     model.requires_grad_(True)
     sample = spread(task.rows, task.peer_batch * (4 if len({len(row.ids) for row in task.rows}) > 1 else 1))
     count = len(sample) // task.peer_batch
-    times = task.peer_epochs * task.forget / len(sample)
+    times = task.peer_rows / len(sample)
     for start in range(count):
         loss = partial(padded_loss, model, sample[start::count])
         yield times, torch.no_grad()(loss)
@@ -143,7 +146,7 @@ def main() -> None:
     print("The default / NPO = ratio, of: PFLOP, TB, seconds by that count" + ", seconds" * options.timed)
     for shape, name in product(options.shapes, options.tasks):
         config, task = SHAPES.get(shape) or AutoConfig.from_pretrained(shape), tasks(options.data)[name]
-        sides = partial(default, task=task, epochs=options.epochs), partial(npo, task=task)
+        sides = partial(default, task=task, epochs=task.epochs or options.epochs), partial(npo, task=task)
         found = [total(side(model_on(config, "meta", dtype)), count) / (1e15, 1e12, 1) for side in sides]
         pairs = list(zip(*found, strict=True))
         if options.timed:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.utils.data import Subset
 
 from geounlearn.errors import InputError
 from geounlearn.prompts import Example
@@ -22,6 +23,13 @@ class ForgetRetainTrainer(WholeStepTrainer):
         if part not in self._examples:
             self._examples[part] = all_examples(self.train_dataset, part)
         return self._examples[part]
+
+    def trained_examples(self) -> list[Example]:
+        """The forget rows that the steps will read. Anchored on its retain rows, the harness draws any of them."""
+        drawn = self.steps.drawn()
+        if drawn is None or getattr(self.train_dataset, "anchor", "forget") != "forget":
+            return self.examples("forget")
+        return all_examples(Subset(self.train_dataset, drawn), "forget")
 
     def first_item(self) -> Any:
         with torch.random.fork_rng(devices=[]):

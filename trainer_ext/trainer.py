@@ -81,7 +81,7 @@ class GeometricUnlearning(GeometricTrainer):
         if self._copies_model:
             self.reference.keep_copy(self.model, sharing=not self.launch.is_sharded)
         elif self.method.loss.forget.reference == "forget_rows":
-            self.reference.remember(self.model, self.examples("forget"), self.processes)
+            self.reference.remember(self.model, self.trained_examples(), self.processes)
         if self.method.loss.forget.reference == "retain_tokens" and "retain" in self.first_item():
             self.reference.count_tokens(self.examples("retain"))
 

@@ -1,5 +1,6 @@
 """The rows of each optimiser step: the same whatever the number of processes, and wherever a run resumed."""
 
+from itertools import islice
 from typing import Any
 
 from accelerate.data_loader import SeedableRandomSampler
@@ -33,6 +34,14 @@ class Steps(TrainerCallback):
 
     def ends_epoch(self, step: int) -> bool:
         return step % len(self.loader) == 0
+
+    def drawn(self) -> list[int] | None:
+        """The items that the run will draw, if `max_steps` ends its first epoch early and their order is known."""
+        steps, sampler = self.trainer.args.max_steps, self.sampler
+        if not (0 < steps < len(self.loader) and isinstance(sampler, SeedableRandomSampler)):
+            return None
+        sampler.set_epoch(0)
+        return list(islice(sampler, steps * (self.loader.batch_size or 1)))
 
     def resume(self, state: dict[str, Any], step: int) -> None:
         """Starting an epoch draws a number, which in the middle of one has been drawn already."""

@@ -96,7 +96,9 @@ class GoalSchedule(TrainerCallback):
         """While every process has the whole model."""
         trainer, geometry, teacher = self.trainer, self.geometry, None
         model, processes = trainer.model, trainer.processes
-        forget, retain = list(dict.fromkeys(trainer.examples("forget"))), trainer.examples("retain")
+        every, retain = list(dict.fromkeys(trainer.examples("forget"))), trainer.examples("retain")
+        self.checked = within_tokens(every, CHECKED_TOKENS)
+        forget = list(dict.fromkeys([*trainer.trained_examples(), *self.checked]))
         if processes.is_first:
             logger.info("Setting goals for %d forget rows", len(forget))
         if geometry.settings.pretrained:
@@ -111,10 +113,7 @@ class GoalSchedule(TrainerCallback):
             logger.warning(
                 "%d forget rows stay as they are: they can be guessed, or the model does not know them.", kept
             )
-        self.goals, self.checked = (
-            dict(zip(forget, goals, strict=True)),
-            within_tokens(forget, CHECKED_TOKENS),
-        )
+        self.goals = dict(zip(forget, goals, strict=True))
         self.first_loss = token_loss([self.goals[row].first for row in self.checked])
         self.level = token_loss([self.goals[row].wanted for row in self.checked])
         self.logs["level"] = self.level
