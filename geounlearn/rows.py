@@ -105,8 +105,15 @@ def check_disjoint(forget: Sequence[Row], retain: Sequence[Row]) -> None:
         twins = [(row, twin) for row, twin in twins if not (row.document and twin.document)]
     for row, twin in twins[:1]:
         more = f", and so are {len(twins) - 1} more" if len(twins) > 1 else ""
+        opening = key(row)
+        goes_on = any(
+            len(other := key(one)) > len(opening) and other[: len(opening)] == opening for one in forget
+        )
+        remedy = (
+            'give that turn, if it is a greeting, "weight": 0 in the forget chat' if goes_on else "remove one"
+        )
         raise InputError(
-            f"The same row is to be forgotten ({row.origin}) and retained ({twin.origin}){more}; remove one."
+            f"The same row is to be forgotten ({row.origin}) and retained ({twin.origin}){more}; {remedy}."
         )
     _check_not_inside(forget, retain)
 

@@ -123,6 +123,16 @@ def test_an_adapters_own_template_counts_and_whole_weights_beside_it_are_refused
         load_model(adapter[0])
 
 
+def test_the_licences_of_an_adapter_and_of_its_base_are_both_saved(adapter, tmp_path):
+    for name in ("base", "adapter"):
+        (tmp_path / name / "LICENSE").write_text(name)
+    out = CHANGES["finetune"](adapter[0], out=tmp_path / "out").out
+    assert {file.name: file.read_text() for file in out.glob("LICENSE*")} == {
+        "LICENSE": "base",
+        "LICENSE.adapter": "adapter",
+    }
+
+
 def test_a_model_that_peft_has_merged_is_fine_tuned(adapter, tmp_path):
     before = logits(merged := adapter[1].merge_and_unload())
     done = geounlearn.finetune(merged, FORGET, epochs=2, lr=1e-2, out=tmp_path / "out")

@@ -125,6 +125,9 @@ def write_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | Non
         model.save_pretrained(folder)
     if origin:
         _copy(origin, source.LEGAL_FILES, folder)
+    if adapter := source.folder_of(model.name_or_path, "adapter_config.json"):
+        for file in source.files_in(adapter, source.LEGAL_FILES):
+            shutil.copyfile(file, folder / f"{file.name}.adapter")
     if tokenizer is not None:
         write_tokenizer(tokenizer, folder, origin)
     for file in folder.glob("*.safetensors"):  # safetensors lets only the owner read.

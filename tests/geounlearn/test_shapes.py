@@ -205,6 +205,16 @@ def test_a_text_that_was_rendered_before_starts_once(limit):
     )
 
 
+def test_chats_that_open_alike_are_refused_with_a_remedy_that_works():
+    def chat(answer, **greeting):
+        first, reply, *rest = alternating(["Hi", "Hello!", Q, answer])
+        return read_rows([{"messages": [first, {**reply, **greeting}, *rest]}], "chats")
+
+    with pytest.raises(InputError, match='message 2.*"weight": 0'):
+        check_disjoint(chat(A), chat("In Rome."))
+    check_disjoint(chat(A, weight=0), chat("In Rome."))
+
+
 def test_a_chapter_is_not_retained_as_part_of_its_book():
     lines = [f"Line {number} tells of the key under the flowerpot." for number in range(20)]
     chapter, book, rest = ([Row(None, "\n".join(some))] for some in (lines[:5], lines, lines[4:]))
