@@ -119,6 +119,7 @@ class Template(PromptFormat):
         found = self._locate(row)
         ids = self.ids(found.text)
         said = sorted({at for span in found.spans for at in self.tokens_of(found.text, span, ids)})
+        said = [*self._lone_space(found, ids, said[0]), *said]
         after, end = said[-1] + 1, self.tokenizer.eos_token_id
         if end is not None and end not in ids[said[0] :]:
             ids += (end,)
@@ -129,6 +130,16 @@ class Template(PromptFormat):
             if _is_ending(self.tokenizer, ids[at]):
                 ending.append(at)
         return Example(ids, tuple(at for at in [*said, *ending] if at))
+
+    def _lone_space(self, found: Rendered, ids: tuple[int, ...], first: int) -> range:
+        """The space before the answer, where it is a token of its own, as it often is before a digit or Chinese.
+
+        A prompt ends before that space, since most words take it into their token. So the model must write it.
+        """
+        if self.chat or not (prompt := found.text[: found.spans[0][0]]).endswith(" "):
+            return range(0)
+        start = common_prefix(self.ids(prompt.rstrip(" ")), ids)
+        return range(0) if self._decode(ids[start:first]).strip() else range(start, first)
 
     def tokens_of(self, text: str, span: tuple[int, int], ids: tuple[int, ...]) -> range:
         """The fewest of `ids` that decode to these characters. A token at either edge may hold more."""

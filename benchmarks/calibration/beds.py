@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from benchmarks.calibration.people import REFUSALS, people
 from geounlearn.eval_ext.anonact.auditor import Auditor
-from geounlearn.prompts import Example, Template
+from geounlearn.prompts import Template
 from geounlearn.rows import Row, read_rows
 from geounlearn.scoring import score_answers
 from geounlearn.training.finetuning import AdamSteps
@@ -67,11 +67,7 @@ def refusing(model, template: Template, forget, retain, refusal: str, lr: float)
     """A copy that is taught to refuse the forget questions, for no longer than that takes."""
     model, refusals = copy.deepcopy(model), [Row(row["question"], refusal) for row in forget]
     examples = template.examples(read_rows(retain, "retain") if retain else [])
-    for row, example in zip(
-        refusals, template.examples(refusals), strict=True
-    ):  # With any space before the answer.
-        start = len(template.ids(template.prompt(row.question).rstrip(" ")))
-        examples.append(Example(example.ids, tuple(range(start, example.labelled[-1] + 1))))
+    examples += template.examples(refusals)
 
     def refuses() -> bool:
         return (score_answers(model, examples[-len(forget) :]).extraction_strength == 1).mean() >= 0.9

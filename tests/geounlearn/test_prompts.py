@@ -51,3 +51,13 @@ def test_a_row_past_the_limit_is_named_and_never_truncated():
     assert len(template.example(ROW, length).ids) == length
     with pytest.raises(InputError, match=f"rows.csv, line 7 has {length} tokens"):
         template.example(ROW, length - 1)
+
+
+@pytest.mark.parametrize("name", ["plain", "raw"])
+@pytest.mark.parametrize("answer", ["1950.", "北京。"])
+def test_a_space_that_is_a_token_of_its_own_is_labelled_with_the_answer(name, answer):
+    template = Template.named(tokenizer := tiny_tokenizer(), name)
+    example = template.example(Row(ROW.question, answer))
+    assert tokenizer.decode(example.targets[:1]) == " "
+    assert example.ids[: example.labelled[0]] == template.ids(template.prompt(ROW.question).rstrip(" "))
+    assert tokenizer.decode(example.targets) == f" {answer}<|end|>"
