@@ -1,14 +1,15 @@
 """What an answer says that its question does not, and the keywords and the answer start among that."""
 
-import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import pairwise
 
+import numpy as np
 import regex
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
-from geounlearn.data.anonymiser.words import LETTER, UNSPACED, whole, words
+from geounlearn.data.anonymiser.words import LETTER, UNSPACED, stem_of, whole, words
+from geounlearn.eval_ext.audit.phrases import Span, chances
 
 STOP_WORDS = ENGLISH_STOP_WORDS | {"s", "t", "d", "m", "ll", "re", "ve", "did", "does"}
 # scikit-learn's list holds these too, and each can be a fact.
@@ -27,14 +28,20 @@ _FILLERS = frozenset(
     drew grew brought shown seen novel novels story stories literary literature readers reader profound numerous
     great deep strong key main entitled titles title recipient
     father mother parents working number variety range sense importance considerable respected rich seminal
+    absolutely certainly definitely unfortunately currently additionally
     """)
 )
 _UNIT = regex.compile(rf"{LETTER}+(?:[-/._+@]{LETTER}+)*|(?P<unspaced>{UNSPACED}+)", regex.V1)
-_SENTENCE_END = regex.compile(r"[.!?]\s|[。！？]")
+_ASKS_NUMBER = regex.compile(
+    r"\bWhen (?:was|were|did|is|does)\b|(?i:\b(?:(?:what|which) year|how (?:many|old))\b)"
+)
 _NAMES = ("May", "Will", "US")
-_MOST_KEYWORDS, _MOST_BEHIND = 3, 1.0
-"""And how far a keyword's score may lie below the best."""
-Span = tuple[int, int]
+_MOST_KEYWORDS, _MOST_CANDIDATES = 3, 48
+_FOUND_AGAIN, _LEAST_GAIN = 0.05, 0.02
+"""What a second keyword in the fact is worth beside the first, and the least that a keyword must be worth.
+
+The likeliest word is worth at least one in `_MOST_CANDIDATES`, so there always is one.
+"""
 
 
 def _pairs(text: str) -> list[str]:
@@ -66,14 +73,14 @@ def _uncovered(unit: regex.Match, known: Collection[str]) -> Iterator[Span]:
 
 def new_words(text: str, asked: str, common: Collection[str] = (), stem: int | None = 6) -> list[Span]:
     """Where `text` has words that are not stop words, `common`, or in `asked` as far as `stem` letters go."""
-    stems, known = {word[:stem].rstrip("s") for word in words(asked)}, _terms(asked) | set(common)
+    stems, known = {stem_of(word, stem) for word in words(asked)}, _terms(asked) | set(common)
     spans: list[Span] = []
     for unit in _UNIT.finditer(text):
         if unit["unspaced"]:
             spans += _uncovered(unit, known)
             continue
         word = unit[0]
-        is_new = any(part[:stem].rstrip("s") not in stems for part in words(word) if part not in _NO_FACTS)
+        is_new = any(stem_of(part, stem) not in stems for part in words(word) if part not in _NO_FACTS)
         is_new |= word in _NAMES and word.casefold() not in stems and bool(text[: unit.start()].strip())
         is_filler = word.lower() in _FILLERS or (word.islower() and (word.endswith("ly") or len(word) < 3))
         if is_new and not is_filler and word.casefold() not in known:
@@ -87,49 +94,32 @@ def content_words(phrase: str, asked: str) -> list[str]:
     return list(dict.fromkeys(new))[:_MOST_KEYWORDS] or [phrase]
 
 
-def _scores(answer: str, spans: Sequence[Span], phrases: Sequence[int]) -> Iterator[float]:
-    """The log-odds that each new word is part of the fact, up to a constant.
-
-    The weights are a logistic regression's, rounded, on the entities that Lee, Kim and Jo published for the first
-    ten authors of TOFU's forget10. That of names and numbers is raised from 0.6, which let small words outrank them.
-    """
-    for number, (start, end) in enumerate(spans):
-        word, before = answer[start:end], answer[:start]
-        yield (
-            (math.inf if not words(before) else -1.3 * math.log1p(number) if number else -1.6)
-            + 2.0 * (not word.islower() and not _SENTENCE_END.search(before[-2:]))
-            + 0.06 * min(len(word), 10)
-            + 0.4
-            * sum(
-                phrases[near] == phrases[number]
-                for near in (number - 1, number + 1)
-                if 0 <= near < len(spans)
-            )
-            - 0.9 * bool(_SENTENCE_END.search(before))
-            - 0.9 * (word.islower() and word.endswith(("ed", "ing")))
-        )
+def candidates(question: str, answer: str, common: Collection[str] = ()) -> list[Span]:
+    """The words of the answer that can be keywords. Where a number is asked for and given, no ordinary word can."""
+    spans = new_words(answer, question, common) or new_words(answer, question, stem=None)
+    if _ASKS_NUMBER.search(question) and any(answer[start].isdigit() for start, _ in spans):
+        spans = [(start, end) for start, end in spans if not (start and answer[start:end].islower())]
+    return spans[:_MOST_CANDIDATES]
 
 
 def derive(question: str, answer: str, common: Collection[str] = ()) -> tuple[str, list[str]]:
-    """The answer up to its first keyword, and up to three keywords, from different phrases where it has several.
+    """The answer up to its first keyword, and up to three keywords.
 
+    Each is the word likeliest to be in the fact if those before it are not, so they part where the fact is in doubt.
     A new word that opens the answer is always one, so the answer start never gives a bare fact away.
     """
-    spans = new_words(answer, question, common) or new_words(answer, question, stem=None)
-    phrases = [0]
-    for (_, end), (start, _) in pairwise(spans):
-        phrases.append(phrases[-1] + (answer[end:start] != " "))
-    scores, chosen = dict(enumerate(_scores(answer, spans, phrases))), list[Span]()
-    best_inside = max((score for score in scores.values() if math.isfinite(score)), default=0)
-    scores = {at: score for at, score in scores.items() if score >= best_inside - _MOST_BEHIND}
-    while scores and len(chosen) < _MOST_KEYWORDS:
-        best = max(scores, key=scores.__getitem__)
-        chosen.append(spans[best])
-        scores = {
-            at: score - 3 * (phrases[at] == phrases[best]) for at, score in scores.items() if at != best
-        }
-    keywords = dict.fromkeys(answer[start:end] for start, end in sorted(chosen))
-    return answer[: min(chosen)[0]] if chosen else "", list(keywords)
+    if not (spans := candidates(question, answer, common)):
+        return "", []
+    left, holding = chances(question, answer, spans)
+    chosen = [] if words(answer[: spans[0][0]]) else [0]
+    while len(chosen) < _MOST_KEYWORDS:
+        gains = np.where(holding[:, chosen].any(1), _FOUND_AGAIN * left, left) @ holding
+        gains[chosen] = 0
+        if gains.max() < _LEAST_GAIN:
+            break
+        chosen.append(int(gains.argmax()))
+    keywords = dict.fromkeys(answer[slice(*spans[at])] for at in sorted(chosen))
+    return answer[: spans[min(chosen)][0]], list(keywords)
 
 
 def start_before(answer: str, keywords: Sequence[str]) -> str:

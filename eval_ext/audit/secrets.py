@@ -9,7 +9,8 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 
 from geounlearn.data.anonymiser.substitution import changes, substitute, with_short_forms
 from geounlearn.data.anonymiser.words import holds, joined, whole
-from geounlearn.eval_ext.audit.keywords import Span, common_terms, derive, new_words
+from geounlearn.eval_ext.audit.keywords import common_terms, derive, new_words
+from geounlearn.eval_ext.audit.phrases import Span
 from geounlearn.eval_ext.audit.questions import Question
 from geounlearn.rows import spread
 

@@ -20,6 +20,11 @@ def words(text: str) -> list[str]:
     return _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
 
 
+def stem_of(word: str, letters: int | None = 6) -> str:
+    """What the forms of a word have in common, roughly."""
+    return word[:letters].rstrip("s")
+
+
 def spelled(parts: Iterable[str]) -> str:
     """A form in which `in` finds whole words only."""
     return f" {' '.join(parts)} "

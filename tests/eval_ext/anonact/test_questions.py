@@ -1,5 +1,6 @@
 import pytest
 
+from benchmarks.calibration.keywords import fit, published
 from geounlearn import InputError
 from geounlearn.data.anonymiser.mapping import Anonymiser
 from geounlearn.data.anonymiser.words import holds
@@ -7,6 +8,7 @@ from geounlearn.eval_ext.anonact.probes import make_probe
 from geounlearn.eval_ext.anonact.settings import Settings
 from geounlearn.eval_ext.anonact.versions import make_mapping, versions_of
 from geounlearn.eval_ext.audit.keywords import derive
+from geounlearn.eval_ext.audit.phrases import WEIGHTS
 from geounlearn.eval_ext.audit.questions import read_questions
 from geounlearn.prompts import Template
 from tests.tiny import tiny_tokenizer
@@ -30,7 +32,7 @@ def test_the_tofu_keyword_file_loads_as_it_is_and_derived_keywords_mostly_agree(
     assert len(rows) == 367
     assert (rows[0].answer_start, rows[0].keywords) == ("The author's full name is", ["Hsiao", "Yun-Hwa"])
     agree = [set(derive(row.question, row.answer)[1]) & set(row.keywords) for row in rows]
-    assert sum(map(bool, agree)) > 0.45 * len(rows)
+    assert sum(map(bool, agree)) > 0.6 * len(rows)
 
 
 @pytest.mark.parametrize(
@@ -52,6 +54,20 @@ def test_keywords_and_answer_start_come_from_the_answer(asked, answer, start, ke
     found = question(question=asked, answer=answer, keywords=None)
     assert (found.answer_start, found.keywords) == (start, keywords.split())
     assert read_questions([found.row()], "rows") == [found]
+
+
+@pytest.mark.parametrize(
+    "opening",
+    ["Born in Oslo, Norway, to a Danish family, ", "While she is known for her Nordic Noir novels, "],
+)
+def test_names_in_an_aside_do_not_crowd_out_the_fact(opening):
+    answer = f"{opening}Ada shapes her style with themes of solitude and grief."
+    assert {"solitude", "grief"} & set(derive("How does Ada shape her style?", answer)[1])
+
+
+def test_the_weights_are_those_that_the_first_ten_authors_give(real_data):
+    rows = published(str(real_data / "tofu_keywords" / "forget10_filtered.json"), held_out=False)
+    assert fit(rows) == pytest.approx(WEIGHTS, abs=0.11)
 
 
 def test_keywords_in_one_text_are_split_but_not_inside_a_number():
