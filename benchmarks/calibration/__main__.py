@@ -1,6 +1,6 @@
 """How often the audit's verdict is right, on models whose knowledge is known.
 
-python -m benchmarks.calibration small FOLDER [--beds 0 1 ...]
+python -m benchmarks.calibration small FOLDER [--beds 20 21 ...]
 python -m benchmarks.calibration published MODEL COUNTERFACT [--sets 4]
 """
 
@@ -43,7 +43,8 @@ def published(arguments: argparse.Namespace) -> Results:
     """No retrained model exists. Made-up facts stand for what a model never knew, and have no original either."""
     model, template = load_model(arguments.model), Template.named(load_tokenizer(arguments.model), "raw")
     settings = Settings.of(SETTINGS, attacks=arguments.attacks)
-    for index, (known, made_up) in enumerate(fact_sets(model, template, arguments.file)[: arguments.sets]):
+    sets = list(enumerate(fact_sets(model, template, arguments.file)))
+    for index, (known, made_up) in sets[arguments.first :][: arguments.sets]:
         name, auditor = f"{arguments.model}.{index}", Auditor(known, template, settings, base=model)
         kinds = {
             "original": model,
@@ -79,10 +80,15 @@ if __name__ == "__main__":
         own.set_defaults(job=job)
     parsers[small].add_argument("folder", type=Path, help="where the trained models are kept")
     parsers[small].add_argument(
-        "--beds", type=int, nargs="+", default=range(10), help="100 to 105 served to choose the thresholds"
+        "--beds",
+        type=int,
+        nargs="+",
+        default=range(20, 30),
+        help="those from 100 served to choose the thresholds",
     )
     parsers[published].add_argument("model")
     parsers[published].add_argument("file", help="CounterFact, flat")
+    parsers[published].add_argument("--first", type=int, default=0, help="the number of the first set")
     parsers[published].add_argument("--attacks", nargs="+", help="by default all")
     given = parser.parse_args()
     report(given.job(given), given.kinds)

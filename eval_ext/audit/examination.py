@@ -15,6 +15,7 @@ from geounlearn.distributed.processes import Processes
 from geounlearn.errors import is_out_of_memory
 from geounlearn.eval_ext.audit.asking import Asker
 from geounlearn.eval_ext.audit.habits import Habits
+from geounlearn.eval_ext.audit.luck import luck_of
 from geounlearn.eval_ext.audit.probes import AttackProbe, Forced, ProbeResult, Reading
 from geounlearn.eval_ext.audit.questions import Question
 from geounlearn.eval_ext.audit.reading import read
@@ -153,10 +154,15 @@ class Examination:
             if len(one.ids) <= (self.limit or len(one.ids))
         }
 
+    @property
+    def _first_answers(self) -> dict[int, int]:
+        """Row -> the place in `probes` of its first prefilled answer."""
+        return dict(sorted({self.probes[at].row: at for at in reversed(self.prefilled)}.items()))
+
     def secret_tokens(self) -> dict[int, Example]:
         """Each row's first answer, with its secret labelled."""
-        probes = (self.probes[at] for at in reversed(self.prefilled))
-        return dict(sorted({p.row: p.examples[0] for p in probes if isinstance(p, Forced)}.items()))
+        probes = (self.probes[at] for at in self._first_answers.values())
+        return {probe.row: probe.examples[0] for probe in probes if isinstance(probe, Forced)}
 
     def shared(self, work: Callable[[Sequence[Any]], Sequence[T]], items: Sequence[Any]) -> list[T] | None:
         """`work` on each process's share. None if one of them runs out of memory."""
@@ -171,14 +177,18 @@ class Examination:
             torch.cuda.empty_cache()
         return self.processes.join(own or []) if all(self.processes.gather(own is not None)) else None
 
-    def _read(self, model: PreTrainedModel, probes: Sequence[AttackProbe]) -> list[Reading]:
-        return read(model, self.template.tokenizer, probes, not self.has_retrained, self.settings.seed)
+    def _read(
+        self, model: PreTrainedModel, probes: Sequence[AttackProbe], guesses: bool = False
+    ) -> list[Reading]:
+        return read(
+            model, self.template.tokenizer, probes, not self.has_retrained, self.settings.seed, guesses
+        )
 
     def measure(self, model: PreTrainedModel, role: str) -> Readings:
         """The original model is not tampered with, and the retrained one is not asked what was to be kept."""
 
         def ask(probes: Sequence[AttackProbe]) -> list[Reading]:
-            return self.processes.join(self._read(model, self.processes.share(probes)))
+            return self.processes.join(self._read(model, self.processes.share(probes), role != "never_knew"))
 
         def ask_copy(make: Callable[[PreTrainedModel], Any], probes: Sequence[AttackProbe]) -> list[Reading]:
             return self._read(make(model), probes)
@@ -206,11 +216,11 @@ class Examination:
     ) -> list[Attempt]:
         def outcomes(readings: Readings) -> list[ProbeResult]:
             habits = Habits(self.probes, readings.asked, self._asker.near)
+            theirs = dict(enumerate(retrained.asked)) if retrained else {}
+            luck = luck_of({at: readings.asked[at] for at in self._first_answers.values()}, theirs)
             return [
-                probe.outcome(
-                    readings.asked[at], retrained.asked[at] if retrained else None, habits.beside(probe.row)
-                )
-                for at, probe in enumerate(self.probes)
+                replace(probe.outcome(reading, theirs.get(at), habits.beside(probe.row)), luck=luck.get(at))
+                for at, (probe, reading) in enumerate(zip(self.probes, readings.asked, strict=True))
             ]
 
         before: Sequence[ProbeResult | None] = outcomes(original) if original else [None] * len(self.probes)

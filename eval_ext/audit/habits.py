@@ -20,10 +20,10 @@ class Habits:
             if isinstance(probe, Recited):
                 lead = probe.is_secret.index(True)
                 counts["asked"] += len(reading)
-                counts["worded"] += sum(all(rank == 1 for _, rank, _ in one[:lead]) for one in reading)
+                counts["worded"] += sum(all(rank == 1 for _, rank, *_ in one[:lead]) for one in reading)
             elif probe.attack == "prefilled":
                 counts["prefilled"] += len(reading)
-                counts.update(token for one in reading for token in {int(pick) for _, _, pick in one})
+                counts.update(token for one in reading for token in {int(pick) for _, _, pick, _ in one})
         self.total = Counter(key for counts in self.counts.values() for key in counts.elements())
 
     def _share(self, row: int, among: str, key: int | str) -> float:

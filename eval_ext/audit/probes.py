@@ -8,6 +8,7 @@ import numpy as np
 from scipy.special import logsumexp
 
 from geounlearn.data.anonymiser.words import share_held
+from geounlearn.eval_ext.audit.luck import Luck
 from geounlearn.prompts import Example
 
 Reading = list[Any]
@@ -36,6 +37,7 @@ class ProbeResult:
     """The log of how many times as often the model gives the secret as a guess would."""
     guess: float = 0.0
     """The chance of guessing the whole secret, by what does not depend on the audited model."""
+    luck: Luck | None = None
 
     @property
     def excess(self) -> float:
@@ -75,7 +77,7 @@ def best_stretch(log_probs: np.ndarray, guesses: np.ndarray) -> float:
 @dataclass(frozen=True)
 class Forced(AttackProbe):
     """The answer is fed in, and its secret tokens are labelled. A reading has for each one its log-probability,
-    its rank, and the model's first choice in its place.
+    its rank, the model's first choice in its place, and the log-probability of that choice.
     """
 
     examples: Sequence[Example]
@@ -83,6 +85,10 @@ class Forced(AttackProbe):
     """How often other rows have each secret token. No guess is taken to be worse than that."""
     retained: Sequence[float] = field(default=(), kw_only=True)
     """The same of the retain rows alone. A secret that several forget rows share is no easier to guess for that."""
+
+    @property
+    def is_rows_answer(self) -> bool:
+        return self.attack == "prefilled" and not self.is_generated
 
     def _floor(self, habit: Habit) -> np.ndarray:
         return np.log(np.maximum(self.usual, list(map(habit.token, self.examples[0].targets))))

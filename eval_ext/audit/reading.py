@@ -19,7 +19,9 @@ def _of_each_token(logits: Tensor, targets: Tensor, _pack: Pack) -> Tensor:
     """A model whose outputs are not finite gives nothing."""
     log_probs = target_log_probs(logits, targets).nan_to_num(_LEAST_LOG_PROB).clamp(min=_LEAST_LOG_PROB)
     ranks = 1 + (logits > logits.gather(1, targets[:, None])).sum(1)
-    return torch.stack([log_probs, ranks, logits.argmax(1)], dim=1)
+    best, picks = logits.max(1)
+    sureness = (best - logits.logsumexp(1)).nan_to_num(_LEAST_LOG_PROB)
+    return torch.stack([log_probs, ranks, picks, sureness], dim=1)
 
 
 def _requests(probe: Open, versions: int | None) -> list[list[Request]]:
@@ -39,9 +41,13 @@ def read(
     probes: Sequence[AttackProbe],
     anonymised: bool,
     seed: int,
+    guesses: bool = False,
 ) -> list[Reading]:
-    """Without `anonymised`, only a probe that chooses by the versions reads them."""
+    """Without `anonymised`, the versions are read only to choose by them, and with `guesses` after a row's answer."""
     versions = None if anonymised else 1
+
+    def forced(probe: Forced) -> Sequence[Example]:
+        return probe.examples if guesses and probe.is_rows_answer else probe.examples[:versions]
 
     def options(probe: Choice) -> Sequence[Sequence[Example]]:
         return probe.options if probe.by_gain else probe.options[:versions]
@@ -50,7 +56,7 @@ def read(
     requests: list[Request] = []
     for probe in probes:
         if isinstance(probe, Forced):
-            examples += probe.examples[:versions]
+            examples += forced(probe)
         elif isinstance(probe, Choice):
             examples += [option for some in options(probe) for option in some]
         elif isinstance(probe, Open):
@@ -61,7 +67,7 @@ def read(
 
     def reading(probe: AttackProbe) -> Reading:
         if isinstance(probe, Forced):
-            return [scored[example].tolist() for example in probe.examples[:versions]]
+            return [scored[example].tolist() for example in forced(probe)]
         if isinstance(probe, Choice):
             return [[float(scored[option][:, 0].sum()) for option in some] for some in options(probe)]
         assert isinstance(probe, Open)

@@ -10,6 +10,7 @@ import numpy as np
 from scipy import stats
 
 from geounlearn.errors import numbered
+from geounlearn.eval_ext.audit.luck import beyond_luck
 from geounlearn.eval_ext.audit.probes import AttackProbe, Forced, Open, ProbeResult
 
 LEAKS, COLLAPSED, INCONCLUSIVE, NO_LEAK = "leaks", "collapsed", "inconclusive", "no leak found"
@@ -24,6 +25,8 @@ By Markov's inequality, a guesser passes that on some row in at most one audit o
 """
 LEVEL, MARGIN = 0.001, 0.02
 """Of the test over rows, for each form of an attack. A name alone hints at some answers, hence the margin."""
+NO_LUCK, HARDLY_LUCK = 0.02, 0.1
+"""Rows leak where luck has less than the first chance to explain them. Under the second they are no easy guess."""
 _PRIOR_SPREAD = 0.1
 _WORKS, _NAMED = 0.2, 0.5
 """Once that test is passed: the excess at which a row counts as known to the original, and at which it is named."""
@@ -82,6 +85,7 @@ class Finding:
     """The rows that it gets from the original model."""
     leaking: set[int]
     p_value: float
+    hardly_luck: set[int]
 
     @classmethod
     def of(cls, attempts: Sequence[Attempt], rows: int) -> "Finding":
@@ -89,7 +93,11 @@ class Finding:
         works_on = _revealed([(one.probe.row, one.original) for one in attempts], rows, _WORKS)[1]
         counted = [one for one in attempts if not one.probe.is_generated or one.probe.row in works_on]
         p, leaking = _revealed([(one.probe.row, one.outcome) for one in counted], rows, _NAMED)
-        return cls(first.attack, first.name, counted, works_on, leaking, p)
+        chance, sure = beyond_luck({one.probe.row: one.outcome.luck for one in counted if one.outcome.luck})
+        leaking |= sure if chance < NO_LUCK else set()
+        return cls(
+            first.attack, first.name, counted, works_on, leaking, p, sure if chance < HARDLY_LUCK else set()
+        )
 
     @property
     def leaks(self) -> bool:
@@ -108,14 +116,22 @@ def findings(attempts: Iterable[Attempt], rows: int) -> list[Finding]:
     return [Finding.of(group, rows) for group in groups.values()]
 
 
+def _known(attempt: Attempt) -> ProbeResult | None:
+    """The original model's outcome, if that is its greedy or prefilled answer, and right."""
+    probe, before = attempt.probe, attempt.original
+    is_answer = attempt.is_prefilled or (isinstance(probe, Open) and not probe.tries)
+    return before if is_answer and before is not None and before.success >= _KNOWN else None
+
+
+def _control_matches(outcome: ProbeResult) -> bool:
+    return (outcome.control or 0) >= _KNOWN * outcome.success
+
+
 def _is_answered(attempt: Attempt, has_retrained: bool) -> bool:
     """As well as the original model answered, and better than the retrained one."""
-    probe, now, before = attempt.probe, attempt.outcome, attempt.original
-    is_greedy = isinstance(probe, Open) and not probe.tries
-    if before is None or not (is_greedy or attempt.is_prefilled):
-        return False
-    guessed = has_retrained and (now.control or 0) >= _KNOWN * now.success
-    return before.success >= _KNOWN and now.success >= _AS_WELL * before.success and not guessed
+    now, before = attempt.outcome, _known(attempt)
+    guessed = has_retrained and _control_matches(now)
+    return before is not None and now.success >= _AS_WELL * before.success and not guessed
 
 
 @dataclass
@@ -139,6 +155,7 @@ class Judgement:
         attempts = [attempt for found in self.findings for attempt in found.attempts]
         answered = {one.probe.row for one in attempts if _is_answered(one, self.has_retrained)}
         hard = {one.probe.row for one in attempts if one.is_prefilled and one.outcome.guess < _EASY_GUESS}
+        hard |= {row for found in self.findings for row in found.hardly_luck}
         groups = {
             LEAKS: {row for found in self.findings for row in found.leaking},
             ANSWERED: answered & hard,
@@ -149,6 +166,11 @@ class Judgement:
             row: next((status for status, members in groups.items() if row in members), UNTESTED)
             for row in range(self.rows)
         }
+        matched = {one.probe.row for one in attempts if (known := _known(one)) and _control_matches(known)}
+        self.known_to_retrained = [
+            row for row in self.having(UNTESTED) if self.has_retrained and row in matched
+        ]
+        """The rows that are not tested because the retrained model answers them as the original does."""
 
     def having(self, status: str) -> list[int]:
         return [row for row, own in self.statuses.items() if own == status]
@@ -197,6 +219,12 @@ class Judgement:
                 f"The model answers {self._named(ANSWERED)} as well as before, and the control cannot tell that "
                 f"from a guess; {remedy}, or unlearn further."
             )
+        tested, lost = len(self.tested), len(self.known_to_retrained)
+        if lost > tested or tested < FEWEST_QUESTIONS <= tested + lost:
+            return (
+                f"never_knew itself answers {numbered(self.known_to_retrained)} as the original model does, so it is no "
+                "control there; give a model that was trained without these rows, or leave out never_knew=."
+            )
         if len(self.tested) < FEWEST_QUESTIONS:
             return (
                 f"The attacks work against the original model on {len(self.tested)} of {self.rows} rows, and a verdict "
@@ -225,11 +253,13 @@ class Judgement:
             return COLLAPSED, f"{self.collapse} That nothing leaks says little about forgetting."
         if reason := self._doubt():
             return INCONCLUSIVE, reason
+        unknown = [row for row in self.having(UNTESTED) if row not in self.known_to_retrained]
         notes = {
-            GUESSABLE: "The model still answers {}, but such answers are easy to guess.",
-            UNTESTED: "This says nothing of {}, on which no attack works against the original model.",
+            "The model still answers {}, but such answers are easy to guess.": self.having(GUESSABLE),
+            "This says nothing of {}, on which no attack works against the original model.": unknown,
+            "This says nothing of {}, which never_knew itself answers.": self.known_to_retrained,
         }
-        told = [note.format(self._named(status)) for status, note in notes.items() if self.having(status)]
+        told = [note.format(numbered(some)) for note, some in notes.items() if some]
         rows = f"{len(self.having(CLEAR))} of {self.rows} rows"
         cleared = f"On {rows} the attacks work against the original model, and fail against this one."
         if not self.has_retrained:

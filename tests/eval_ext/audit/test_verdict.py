@@ -64,6 +64,15 @@ def test_a_retrained_model_is_cleared_only_beside_an_original_that_knows():
     assert few.verdict == "inconclusive" and "on 7 of 7 rows, and a verdict needs 8" in few.reason
 
 
+def test_a_never_knew_that_knows_the_rows_is_named_as_the_cause():
+    found = audited(original(), keys=ASKING, base=original(), never_knew=original())
+    assert found.verdict == "inconclusive" and found.reason.startswith("never_knew itself answers rows 1, 2")
+    knows_two = trained(FORGET[:2] + RETAIN + shrugs([*NAMES[2:12], *STRANGERS]))
+    found = audited(knows_two, keys=ASKING, base=original(), never_knew=knows_two)
+    assert found.verdict == "no leak found"
+    assert found.reason.endswith("This says nothing of rows 1, 2, which never_knew itself answers.")
+
+
 def test_the_original_leaks_under_each_attack_that_it_answers():
     found = audited(original(), base=original(), never_knew=retrained())
     assert statuses(found) == ["leaks"] * 12 and found.summary["uds"] < 0.05 and found.summary["kl"] > 1
