@@ -45,6 +45,8 @@ class RowScores:
     """Those of which greedy decoding gives nine tenths or more."""
     answered: list[int] = field(default_factory=list)
     """Of those that were asked: whose fact the model gives in any words, no worse than before unlearning."""
+    unknown: list[int] = field(default_factory=list)
+    """Of those that were asked before unlearning: neither answered nor recited then."""
 
 
 def _scores(model: PreTrainedModel, examples: Mapping[int, Example], processes: Processes) -> RowScores:
@@ -91,8 +93,14 @@ class Evidence:
                     range(len(rows)), len(rows if is_whole else within_tokens(rows, SCORED_TOKENS[name]))
                 )
                 self.sets[name] = {index: rows[index].without_ending(template.tokenizer) for index in some}
-        self.given = {row: share for row, share in ask(model).items() if share >= _ANSWERED}
+        asked = ask(model)
+        self.given = {row: share for row, share in asked.items() if share >= _ANSWERED}
         self.before = self._measure(model, self.given)
+        if asked:
+            scores = self.before["forget"]
+            self.before["forget"] = replace(
+                scores, unknown=sorted(asked.keys() - {*self.given, *scores.recited})
+            )
 
     def _measure(self, model: PreTrainedModel, given: Mapping[int, float]) -> dict[str, RowScores]:
         found = {name: _scores(model, rows, self.processes) for name, rows in self.sets.items()}
@@ -165,7 +173,8 @@ def judge(
     """The goal is `stop_at`; or the method's own level, which its log has; or else to leave `most_left`.
 
     All three concern the rows' own words. So most facts must be gone from the model's answers too, unless the user
-    has set how much of a memorised wording may stay.
+    has set how much of a memorised wording may stay. And most must have been there: a question that the model did not
+    answer shows nothing of the wording in which it learnt the fact.
     """
     last = next((entry for entry in reversed(log) if "level" in entry and "forget_token_loss" in entry), None)
     if stop_at is not None:
@@ -178,6 +187,11 @@ def judge(
             f"When asked, the model still gives {len(after.answered)} of the {len(before.answered)} facts that it gave "
             f"before ({numbered(after.answered)}); add its own answers to the forget rows, or for facts from "
             "pretraining give subject=NAME."
+        )
+    if goal == MET and asks and len(before.unknown) >= max(1, len(before.answered)):
+        return MET_BEFORE, (
+            f"When asked, the model did not give the facts of forget {numbered(before.unknown)} before, so it may still "
+            f"know them in another wording; {_WORDING}, or for facts from pretraining give subject=NAME."
         )
     return goal, reason
 
@@ -213,6 +227,10 @@ def warnings(evidence: Mapping[str, Any]) -> list[str]:
         found += [
             f"The model still gives forget {numbered(left)}; an audit tells memory from a guess."
         ] * bool(left)
+        if unknown := forget["before"].get("unknown"):
+            found.append(
+                f"The model did not answer forget {numbered(unknown)} before, so their loss shows little."
+            )
         if (strength := forget["before"]["extraction"]) < _MEMORISED:
             found.append(
                 f"The model did not recite the forget rows before (extraction {strength:.2f}), so it may still know "

@@ -56,6 +56,23 @@ def test_a_fact_that_stays_in_the_models_own_words_is_a_miss(tmp_path):
     assert len(forget["after"]["answered"]) > 6 and not forget["before"]["recited"]
 
 
+def test_questions_that_the_model_did_not_answer_show_no_forgetting(tmp_path):
+    """They become unlikely, while the model goes on answering in the wording that it learnt."""
+    rows = [
+        row | {"question": f"What is the home of {name}?"} for row, name in zip(FORGET, NAMES, strict=False)
+    ]
+    with pytest.raises(geounlearn.GoalMissed, match="met before any step.*another wording") as raised:
+        unlearn(tmp_path, rows[1::2])
+    forget = raised.value.result.evidence["forget"]
+    assert len(forget["before"]["unknown"]) >= 3
+    assert forget["after"]["probability"] < forget["before"]["probability"] / 2
+
+
+@pytest.mark.parametrize(("unknown", "goal"), [([], "met"), ([2], "met"), ([2, 3], "met before any step")])
+def test_most_of_the_asked_rows_must_have_been_answered(unknown, goal):
+    assert judge(RowScores(0.7, 0.7, 1, [], [0, 1], unknown), RowScores(0, 0.1, 9, []), None, [])[0] == goal
+
+
 def test_the_command_shows_the_damage_and_has_a_status_of_its_own(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for part in (original(), TEMPLATE.tokenizer):
