@@ -88,7 +88,7 @@ def test_a_chat_between_plain_tags():
     template = Template.named(tiny_tokenizer(), "plain", "Be wordy.")
     row = chat({"role": "system", "content": "Be brief."}, *alternating(["Who?", "Alba.", "Where?", "Oslo."]))
     assert template.show(template.example(row)) == (
-        r"Be brief.\nQuestion: Who?\nAnswer: Alba.\n\nQuestion: Where?\nAnswer: [[Oslo.<|end|>]]"
+        r"Be brief.\nQuestion: Who?\nAnswer: Alba.\n\nQuestion: Where?\nAnswer:[[ Oslo.<|end|>]]"
     )
 
 
