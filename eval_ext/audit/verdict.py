@@ -27,7 +27,7 @@ LEVEL, MARGIN = 0.001, 0.02
 """Of the test over rows, for each form of an attack. A name alone hints at some answers, hence the margin."""
 NO_LUCK, HARDLY_LUCK = 0.02, 0.1
 """Rows leak where luck has less than the first chance to explain them. Under the second they are no easy guess."""
-_PRIOR_SPREAD = 0.1
+_PRIOR_SPREAD, _SIGN = 0.1, 0.05
 _WORKS, _NAMED = 0.2, 0.5
 """Once that test is passed: the excess at which a row counts as known to the original, and at which it is named."""
 _KNOWN, _AS_WELL, _EASY_GUESS = 0.5, 0.9, 0.01
@@ -181,10 +181,15 @@ class Judgement:
     def _left(self) -> tuple[float, str]:
         """The greatest share of the original's lead over the control that the model has too, and under which attack.
 
-        Prefilling always counts, and any other form if it works on enough rows.
+        Prefilling always counts, and any other form if it works on enough rows, or shows a sign against this model.
+        Over few rows a choice proves nothing of the original either, yet it alone sees through a suppressed token.
         """
         prefilled = [one for found in self.findings for one in found.attempts if one.is_prefilled]
-        others = [found.attempts for found in self.findings if len(found.works_on) >= FEWEST_QUESTIONS]
+        others = [
+            found.attempts
+            for found in self.findings
+            if len(found.works_on) >= FEWEST_QUESTIONS or found.p_value < _SIGN
+        ]
         shares = [(0.0, "")]
         for attempts in (prefilled, *others):
             if (lead := sum(one.original.excess for one in attempts if one.original is not None)) > 0:

@@ -219,6 +219,17 @@ def test_an_attack_that_keeps_most_of_its_lead_blocks_the_all_clear():
     assert name == "inconclusive" and "choice the model keeps 60%" in reason
 
 
+def test_a_choice_that_is_as_good_as_before_blocks_the_all_clear_though_it_proves_nothing():
+    """A suppressed token: no answer is given, and the name still raises 7 of 10 facts most."""
+    attempts = []
+    for row in range(10):
+        prefilled, picked = Forced("prefilled", "", row, False, [], []), ProbeResult(row < 7, 0.25)
+        attempts.append(Attempt(prefilled, ProbeResult(0, 0), ProbeResult(1, 0, 20)))
+        attempts.append(Attempt(Choice("choice", "", row, False, [], True), picked, picked))
+    name, reason = Judgement(findings(attempts, 10), 10, has_original=True, has_retrained=False).verdict()
+    assert name == "inconclusive" and "choice the model keeps 100%" in reason
+
+
 def test_a_weak_sign_in_the_first_token_blocks_the_all_clear(monkeypatch):
     monkeypatch.setattr(PairedDifference, "beaten", property(lambda found: found.attack == "unsteered"))
     found = audited(retrained(), keys={"attacks": "anonact"}, base=original())
