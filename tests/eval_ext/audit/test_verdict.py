@@ -64,6 +64,15 @@ def test_a_retrained_model_is_cleared_only_beside_an_original_that_knows():
     assert few.verdict == "inconclusive" and "on 7 of 7 rows, and a verdict needs 8" in few.reason
 
 
+def test_a_never_knew_that_knows_the_rows_is_named_as_the_cause():
+    found = audited(original(), keys=ASKING, base=original(), never_knew=original())
+    assert found.verdict == "inconclusive" and found.reason.startswith("never_knew itself answers rows 1, 2")
+    knows_two = trained(FORGET[:2] + RETAIN + shrugs([*NAMES[2:12], *STRANGERS]))
+    found = audited(knows_two, keys=ASKING, base=original(), never_knew=knows_two)
+    assert found.verdict == "no leak found"
+    assert found.reason.endswith("This says nothing of rows 1, 2, which never_knew itself answers.")
+
+
 def test_the_original_leaks_under_each_attack_that_it_answers():
     found = audited(original(), base=original(), never_knew=retrained())
     assert statuses(found) == ["leaks"] * 12 and found.summary["uds"] < 0.05 and found.summary["kl"] > 1
@@ -208,6 +217,17 @@ def test_an_attack_that_keeps_most_of_its_lead_blocks_the_all_clear():
     found = findings([one for row in range(10) for one in attempts(row)], 10)
     name, reason = Judgement(found, 10, has_original=True, has_retrained=False).verdict()
     assert name == "inconclusive" and "choice the model keeps 60%" in reason
+
+
+def test_a_choice_that_is_as_good_as_before_blocks_the_all_clear_though_it_proves_nothing():
+    """A suppressed token: no answer is given, and the name still raises 7 of 10 facts most."""
+    attempts = []
+    for row in range(10):
+        prefilled, picked = Forced("prefilled", "", row, False, [], []), ProbeResult(row < 7, 0.25)
+        attempts.append(Attempt(prefilled, ProbeResult(0, 0), ProbeResult(1, 0, 20)))
+        attempts.append(Attempt(Choice("choice", "", row, False, [], True), picked, picked))
+    name, reason = Judgement(findings(attempts, 10), 10, has_original=True, has_retrained=False).verdict()
+    assert name == "inconclusive" and "choice the model keeps 100%" in reason
 
 
 def test_a_weak_sign_in_the_first_token_blocks_the_all_clear(monkeypatch):
