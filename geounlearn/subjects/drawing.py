@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, zip_longest
+from itertools import chain, cycle, zip_longest
 
 import regex
 
@@ -15,6 +15,7 @@ from geounlearn.prompts import Example, as_text
 from geounlearn.rows import Row
 from geounlearn.scoring import measured, target_log_probs
 from geounlearn.subjects.names import Subject, inner_ids
+from geounlearn.subjects.others import OTHERS
 from geounlearn.subjects.writing import Writer, prompts
 
 STAND_INS, NEIGHBOURS = 8, 14
@@ -92,6 +93,17 @@ def _with_particle(name: str) -> list[str]:
     return [found[0], found[0][0].upper() + found[0][1:]] if found else []
 
 
+def _without_initial(writer: Writer, name: str) -> list[str]:
+    """John F. Kennedy is also John Kennedy, and John Fitzgerald Kennedy if the model spells it out."""
+    if not (found := regex.fullmatch(r"(\p{L}{2,}) (\p{Lu})\. (\S+)", name)):
+        return []
+    first, initial, surname = found.groups()
+    asked = [Row(f"What is the full name of {name}?", first), Row(None, f"{name} was born {first}")]
+    said = "\n".join(row.answer for row in writer.finish(asked, _SHORT))
+    full = regex.search(rf"{first} {initial}\p{{Ll}}+ {regex.escape(surname)}", said)
+    return [f"{first} {surname}", *([full[0]] if full else [])]
+
+
 def identify(writer: Writer, names: Mapping[str, Sequence[str]], tagger: str, seed: int) -> list[Subject]:
     """Each name with its aliases becomes a subject, of the kind that it has in the model's own description."""
     names = {_spelled(writer, name): aliases for name, aliases in names.items()}
@@ -104,8 +116,9 @@ def identify(writer: Writer, names: Mapping[str, Sequence[str]], tagger: str, se
         # A person gets a full name, since a first name alone is one that the model has heard.
         stand_ins = make(f"{name} {name}" if kind == "person" else name, kind, STAND_INS)
         is_a_word = len(inner_ids(writer.template.tokenizer, f" {name.lower()}")) == 1 and not name.islower()
+        others = [*_with_particle(name), *_without_initial(writer, name)] if kind == "person" else []
         subject = Subject(
-            (name, *aliases, *_with_particle(name) * (kind == "person")),
+            tuple(dict.fromkeys([name, *aliases, *others])),
             kind,
             tuple(stand_ins),
             is_a_word=is_a_word,
@@ -194,6 +207,9 @@ def _draw_one(
 ) -> Drawn:
     name, parts = subject.name, subject.name.split()
     asked = prompts("about", name=name) + prompts("about_things", name=name) * (subject.kind != "person")
+    for at, alias in zip(range(2, len(asked), 3), cycle(subject.names[1:]), strict=False):
+        question, start = asked[at].question, asked[at].answer
+        asked[at] = Row(question and question.replace(name, alias), start.replace(name, alias))
     about = writer.finish(asked + _spellings(subject))
     quiz, peers = prompts("quiz", name=name), prompts("peers", name=name)
     peers += prompts("namesakes", name=parts[0]) * (len(parts) > 1)
@@ -236,6 +252,7 @@ def draw(writer: Writer, subjects: Sequence[Subject], given: Sequence[Row], tagg
     """`given` are forget rows of the user's, which lead to more. A retain row ends where it comes to a subject."""
     each = [_draw_one(writer, subject, given, subjects, tagger) for subject in subjects]
     others = [*(row for one in each for row in one.retain), *writer.finish(prompts("general"))]
+    others += _reworded(OTHERS, 1)
     cut = [_up_to_a_name(row, subjects) for row in others if not names_any(row.question or "", subjects)]
     forget = [*(row for one in each for row in one.forget), *(named for _, named in cut if named)]
     retain = [kept for kept, _ in cut if words(kept.answer) and not _holds_a_full_name(kept, subjects)]

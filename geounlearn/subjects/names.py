@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import regex
@@ -47,6 +47,13 @@ class Subject:
     def forms(self) -> tuple[str, ...]:
         """All that means it without a context."""
         return *self.names, *self.short_names
+
+    def among(self, texts: Sequence[str]) -> "Subject":
+        """Without its first name as a short name, if the texts have it for another. There the two are still one."""
+        first = self.parts[0] if len(self.parts) > 1 else None
+        if first in self.short_names and any(whole([first]).search(text) for text in texts):
+            return replace(self, short_names=tuple(name for name in self.short_names if name != first))
+        return self
 
     @cached_property
     def _pattern(self) -> regex.Pattern:
@@ -137,6 +144,17 @@ def inner_ids(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
     """The tokens of a piece inside a text, where no tokenizer puts a space before it."""
     line, both = (tokenizer(one, add_special_tokens=False)["input_ids"] for one in ("\n", f"\n{text}"))
     return both[len(line) :] if both[: len(line)] == line else both
+
+
+def namesake(
+    tokenizer: PreTrainedTokenizerBase, ids: Sequence[int], mention: Mention, draw: int
+) -> tuple[int, ...]:
+    """The row up to a person's full name, with the first name of stand-in number `draw`. Empty for other mentions."""
+    subject = mention.subject
+    if not subject.surname or mention.text != subject.name:
+        return ()
+    first = subject.stand_ins[draw % len(subject.stand_ins)].split()[0]
+    return *ids[: mention.tokens.start], *inner_ids(tokenizer, f"{mention.before}{first} {subject.surname}")
 
 
 @dataclass(frozen=True)

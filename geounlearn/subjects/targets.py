@@ -18,6 +18,8 @@ from geounlearn.subjects.recording import Predictions, Recording
 
 RECALLED = 0.02
 """The probability from which the model counts as coming to a name by itself."""
+MEANT = 0.5
+"""A first name is the subject's only where the rest of the name follows it with this probability."""
 KNOWN, GUESSED = 0.15, 0.005
 """A fact's first token has at least the one probability after the name, and at most the other after a stand-in."""
 MARGIN = 6.0
@@ -69,7 +71,9 @@ def _recalled(
         subject = mention.subject
         surname = [subject.surname] if subject.surname else []
         for at, word in mention.telling_words.items():
-            if at in example.labelled and own.following[at - 1] >= RECALLED:
+            rest = own.following[at : mention.tokens.stop - 1].prod()
+            is_meant = at == max(mention.telling_words) or rest >= MEANT
+            if at in example.labelled and own.following[at - 1] >= RECALLED and is_meant:
                 others = [*subject.names, *surname] if at == mention.words[0] else surname
                 tokens = {example.ids[at], *_openings(tokenizer, others)}
                 banned = tuple(token for token in tokens if any(map(str.isalnum, tokenizer.decode([token]))))
@@ -134,6 +138,14 @@ def targets_of(
         _target(tokenizer, one, found[index], seen[index], others.get(index))
         for index, one in enumerate(examples)
     ]
+
+
+def marks(targets: Sequence[Target]) -> tuple[dict[int, Hashable], dict[int, Hashable]]:
+    """The `readings` of them all, and the `recalls`."""
+    return (
+        {at: group for one in targets for at, group in one.readings.items()},
+        {at: group for one in targets for at, group in one.recalls.items()},
+    )
 
 
 def divergence(logits: Tensor, tokens: Tensor, probabilities: Tensor, banned: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from geounlearn.models import differentiating, frozen
 from geounlearn.subjects.edit import Edit
 from geounlearn.subjects.targets import Target, divergence
 
-READING_RATE, RECALLING_RATE = 0.7, 0.18
+READING_RATE, RECALLING_RATE = 1.0, 0.18
 """The length of a step, summed over the layers, in units of a layer's usual output."""
 ROWS = 6
 """Of each direction, in a step."""

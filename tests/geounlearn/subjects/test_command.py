@@ -56,10 +56,10 @@ def first(knowing, tmp_path_factory):
 
 
 def test_a_name_is_forgotten_in_both_directions_and_the_others_stay(knowing, first):
-    """But for the namesake, since to this model the first name alone means the subject."""
+    """The last of them has the same first name."""
     assert knows(knowing, "Ada Quill") == (True, True)
     assert knows(first.out, "Ada Quill") == (False, False)
-    assert [knows(first.out, name) for name in list(PEOPLE)[1:-1]] == [(True, True)] * 4
+    assert [knows(first.out, name) for name in list(PEOPLE)[1:]] == [(True, True)] * 5
     answers = first.evidence["answers"]
     assert first.evidence["goal"] == "met"
     assert all(one["before"] > 5 * one["after"] for one in answers.values())
