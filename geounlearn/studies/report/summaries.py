@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import pandas as pd
 
-from geounlearn.eval_ext.benchmarks.catalog import MetricSpec
+from geounlearn.eval_ext.benchmarks.catalog import BENCHMARKS, MetricSpec
 from geounlearn.studies.report.frontier import Comparison
 from geounlearn.studies.report.names import ARROWS, COSTS, LEAKS, LOG_SCALE, USUAL, heading
 from geounlearn.studies.report.noise import estimate
@@ -71,7 +71,7 @@ def cells(comparison: Comparison, metrics: Sequence[str]) -> pd.DataFrame:
 
 def scores(comparison: Comparison) -> list[str]:
     """The axes, and the field's usual columns."""
-    names = dict.fromkeys([*comparison.axes.values(), *USUAL])
+    names = dict.fromkeys([*comparison.axes.values(), *USUAL, *BENCHMARKS["rwku"].default])
     return [name for name in names if comparison.has(name)]
 
 

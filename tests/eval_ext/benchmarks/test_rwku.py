@@ -9,6 +9,8 @@ import geounlearn
 from geounlearn.data.tables import Record
 from geounlearn.eval_ext.benchmarks import rwku
 from geounlearn.prompts import Template
+from geounlearn.studies.report.results import read_harness_results
+from geounlearn.studies.report.summaries import summary
 from tests.eval_ext.benchmarks.samples import rwku_splits, write_rwku
 from tests.tiny import tiny_model, tiny_tokenizer
 
@@ -79,3 +81,17 @@ def test_the_data_is_the_whole_folder_or_one_subjects_and_a_mistyped_name_is_ans
         rwku.read_probes("forget_level1", data, ["Ann Lee", "Bo Row"])
     with pytest.raises(geounlearn.InputError, match="takes subject="):
         geounlearn.score("model", "rwku", split="Ann Lee")
+
+
+def test_a_report_of_rwkus_summaries_has_a_column_for_each_level(tmp_path):
+    for run, score in {"first": 0.25, "second": 0.5}.items():
+        (folder := tmp_path / "runs" / run).mkdir(parents=True)
+        scores = {f"{role}_ROUGE": score + 0.125 * ("neighbor" in role) for role in rwku_splits()}
+        (folder / "RWKU_SUMMARY.json").write_text(json.dumps(scores))
+    [comparison] = read_harness_results(tmp_path / "runs", {}, {}, {}).comparisons
+    table = summary(comparison).map(str)
+    assert len(table.columns) == 5
+    assert table.loc["second", ["forget_level3_ROUGE ↓", "neighbor_level2_ROUGE ↑"]].tolist() == [
+        "0.500",
+        "0.625",
+    ]
