@@ -49,6 +49,12 @@ def knows(folder, name):
     return town in forward.answer, name in reverse.answer
 
 
+def knows_as_text(folder, name):
+    writer = Writer(load_model(folder), Template.named(load_tokenizer(folder)))
+    [row] = writer.finish([Row(None, f"I have read about {name}. {name} is from")], 4)
+    return PEOPLE[name][0] in row.answer
+
+
 @pytest.fixture(scope="module")
 def first(knowing, tmp_path_factory):
     others = table(*list(PEOPLE)[1:])
@@ -95,6 +101,18 @@ def test_a_later_request_keeps_the_earlier_one_and_extends_the_chain(first, tmp_
     ]
     chain = json.loads((second.out / "run.json").read_text())["chain"]
     assert [one["answers"] for one in chain] == [first.evidence["answers"], second.evidence["answers"]]
+
+
+def test_an_instruction_model_writes_the_rows_for_a_model_without_a_chat_template(knowing, tmp_path):
+    base, tokenizer = tmp_path / "base", load_tokenizer(knowing)
+    tokenizer.chat_template = None
+    tokenizer.save_pretrained(base)
+    load_model(knowing).save_pretrained(base)
+    result = unlearn(base, tmp_path / "model", subject="Cy Thorn", instruction_model=knowing)
+    forget = read_rows(tmp_path / "model.rows/forget.jsonl", "forget")
+    assert Row("Who was Cy Thorn?", "Cy Thorn was born in Cairo and wrote Stonegate.") in forget
+    assert result.evidence["goal"] == "met" and knows_as_text(base, "Cy Thorn")
+    assert not knows_as_text(result.out, "Cy Thorn") and knows_as_text(result.out, "Di Frost")
 
 
 def test_a_name_that_the_model_does_not_know_fails_and_changes_nothing(knowing, tmp_path):
