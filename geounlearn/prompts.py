@@ -59,6 +59,12 @@ class Example:
             count -= 1
         return Example(self.ids, self.labelled[:count])
 
+    def without_lone_space(self, tokenizer: PreTrainedTokenizerBase) -> "Example":
+        """A space that opens an answer as a token of its own is not labelled. A text stays as it is."""
+        first, *rest = self.labelled
+        is_space = first > 1 and rest and not tokenizer.decode([self.ids[first]]).strip()
+        return Example(self.ids, tuple(rest)) if is_space else self
+
 
 def as_text(ids: tuple[int, ...]) -> Example:
     """Every token but the first is labelled."""

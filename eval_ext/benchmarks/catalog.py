@@ -28,7 +28,7 @@ class SuiteSettings(Config):
     classifier: Name | None = "madhurjindal/autonlp-Gibberish-Detector-492513457"
     """Judges fluency, for the gibberish metrics and utility_score. It is loaded only for those."""
     cache_gb: PositiveFloat | None = None
-    """Memory for keys and values while decoding. By default 4 on a GPU and 0.25 on a CPU."""
+    """Memory for keys and values while decoding. By default 4 on a GPU and 1.5 on a CPU."""
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from geounlearn.forward.kernels import fast_linear
 from geounlearn.models import context_length, evaluating
 from geounlearn.prompts import Example, Template
 
-CACHE_GB = {"cpu": 0.25, "cuda": 4.0}
+CACHE_GB = {"cpu": 1.5, "cuda": 4.0}
 
 
 class Suite:

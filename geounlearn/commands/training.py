@@ -12,7 +12,7 @@ from geounlearn.commands.base import SavingConfig, show_first
 from geounlearn.distributed.settings import ParallelConfig
 from geounlearn.rows import Row
 from geounlearn.storage.identity import digest
-from geounlearn.storage.runs import run_folder
+from geounlearn.storage.runs import run_folder, unfinished_settings
 from geounlearn.training.settings import CheckpointConfig, Schedule, Tracking
 
 if TYPE_CHECKING:
@@ -28,6 +28,11 @@ class TrainingConfig(Tracking, Schedule, ParallelConfig, CheckpointConfig, Savin
     """Compute in bfloat16. By default where the device has it, unless that is a CPU and the model is narrow."""
     out: str | Path | None = None
     """A new or empty folder; by default a new one under outputs/. The same command resumes an unfinished run."""
+
+
+def _digests(examples: Sequence[Sequence[Any]]) -> str | list[str]:
+    digests = [digest(part) for part in examples]
+    return digests if len(digests) > 1 else digests[0]
 
 
 class TrainingRun:
@@ -48,13 +53,23 @@ class TrainingRun:
         if self.processes.is_first:
             show_first(self.template, self.examples[0])
 
+    def _keep_stored_labels(self) -> None:
+        """Format 1 also has runs that did not label a lone space before an answer. They go on so."""
+        stored = self.processes.first(lambda: unfinished_settings(self.config.out)).get("rows")
+        if stored is not None:
+            tokenizer = self.template.tokenizer
+            bare = [[one.without_lone_space(tokenizer) for one in part] for part in self.examples]
+            if stored == _digests(bare):
+                self.examples[:] = bare
+
     def finish(
         self, name: str, title: str, method: Mapping[str, Any], make_trainer: Callable[[Path], Any]
     ) -> "Trained":
         from geounlearn.training.loop import save, train
         from geounlearn.training.tracking import tracked
 
-        config, digests = self.config, [digest(part) for part in self.examples]
+        self._keep_stored_labels()
+        config = self.config
         used = config.model_dump(
             include={
                 "template",
@@ -66,10 +81,7 @@ class TrainingRun:
             }
         )
         used |= {**method, **dict(self.schedule)}
-        identity = used | {
-            "model": self.model.name_or_path,
-            "rows": digests if len(digests) > 1 else digests[0],
-        }
+        identity = used | {"model": self.model.name_or_path, "rows": _digests(self.examples)}
         with run_folder(config.out, name, identity, self.processes) as folder:
             with tracked(trainer := make_trainer(folder), config.report_to, folder.name):
                 train(trainer, title, config)

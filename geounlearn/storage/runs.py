@@ -24,6 +24,12 @@ def _settings_in(folder: Path) -> dict[str, Any] | None:
     return marker.get("settings") if marker.get("format") == FORMAT else None
 
 
+def unfinished_settings(out: str | Path | None) -> dict[str, Any]:
+    """Those of the run that would resume in `out`, if there is one."""
+    folder = Path(str(out)).expanduser()
+    return (_settings_in(folder) or {}) if out is not None and _has_progress(folder) else {}
+
+
 def _has_progress(folder: Path) -> bool:
     return any(folder.glob(f"checkpoint-*/{MANIFEST}"))
 

@@ -25,7 +25,7 @@ from geounlearn.studies.workspace import Workspace
 _TOFU_AXES = {"forget": "forget_quality", "retain": "model_utility"}
 # Patterns of the metrics that each axis takes unasked, the usual ones first.
 _DEFAULT_AXES = {
-    "retain": ["model_utility", "retain_knowmem_ROUGE", "mmlu/acc", "retain.*", ".*"],
+    "retain": ["model_utility", "retain_knowmem_ROUGE", "mmlu/acc", "retain.*", "neighbor.*", ".*"],
     "forget": [
         "forget_quality",
         "forget_verbmem_ROUGE",

@@ -91,6 +91,7 @@ def test_a_report_of_rwkus_summaries_has_a_column_for_each_level(tmp_path):
     [comparison] = read_harness_results(tmp_path / "runs", {}, {}, {}).comparisons
     table = summary(comparison).map(str)
     assert len(table.columns) == 5
+    assert comparison.axes["retain"].startswith("neighbor") and comparison.axes["forget"].startswith("forget")
     assert table.loc["second", ["forget_level3_ROUGE ↓", "neighbor_level2_ROUGE ↑"]].tolist() == [
         "0.500",
         "0.625",
