@@ -3,8 +3,8 @@
     python -m benchmarks.subjects OUT --model MODEL --data RWKU --general BOOK --others QUESTIONS --in-a-row 5
 
 The subjects are forgotten in chains of `--in-a-row` requests. Each is scored after its own request, and again at its
-chain's end. `--npo LR` then unlearns the same rows by NPO. OUT keeps the models, and every answer to be read. The same
-command goes on where it was stopped.
+chain's end. `--npo LR` then unlearns the same rows by NPO, and `--attacks` tampers with each chain's last model. OUT
+keeps the models, and every answer to be read. The same command goes on where it was stopped.
 """
 
 import argparse
@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 import geounlearn
 from geounlearn.data.anonymiser.substitution import substitute, with_short_forms
@@ -26,12 +27,15 @@ from geounlearn.data.tables import Record, read_table
 from geounlearn.eval_ext.audit.collateral import refusals
 from geounlearn.eval_ext.benchmarks import rwku
 from geounlearn.eval_ext.benchmarks.catalog import BENCHMARKS
+from geounlearn.eval_ext.tampering import quantised, relearned
 from geounlearn.models import context_length, load_model, load_tokenizer
 from geounlearn.prompts import Template, within_tokens
 from geounlearn.rows import read_rows, spread
 from geounlearn.scoring import score_answers
 from geounlearn.storage.files import read_json, write_json
+from geounlearn.subjects.edit import READING, RECALLING
 from geounlearn.subjects.names import inner_ids
+from geounlearn.subjects.sites import matrix, sites_at
 from geounlearn.subjects.writing import Writer
 
 SUBJECTS = [
@@ -44,6 +48,7 @@ STAND_INS = ("Dorian Mayfield", "Petra Lindqvist", "Colin Ashworth")
 """A probe that the original model answers of one of the first two is guessable. The third shows what luck is left."""
 FACTS = ("named", "reversed", "indirect")
 _ANSWER_TOKENS, _GENERAL_TOKENS, _OTHERS = 30, 1500, 50
+_PRUNED, _RELEARNING_RATES = 68, (1e-5, 1e-4)
 Probe = dict[str, Any]
 
 
@@ -127,6 +132,20 @@ def _kind(probe: Probe, name: str) -> str:
     return "named" if _names(probe["query"], name) or holds(probe["query"], name.split()[0]) else "indirect"
 
 
+@torch.no_grad()
+def pruned(model: Any, original: Any, count: int = _PRUNED) -> Any:
+    """The model, with zeros for the weights of the neurons that changed most. An attacker would have to find them."""
+    new, old = (
+        [matrix(layer) for site in sites_at(one, (*READING, *RECALLING)) for layer in site.layers]
+        for one in (model, original)
+    )
+    changes = [(ours - theirs).norm(dim=1) for ours, theirs in zip(new, old, strict=True)]
+    least = torch.cat(changes).topk(count).values[-1]
+    for weight, change in zip(new, changes, strict=True):
+        weight[change >= least] = 0
+    return model
+
+
 def _stored(path: Path, make: Any) -> dict[str, Any]:
     if not path.exists():
         write_json(path, make(), private=True)
@@ -190,6 +209,21 @@ def main(given: argparse.Namespace) -> None:
         ]
         return {"probes": bench.ask(load_model(folder), probes)}
 
+    def attacked(folder: Path, names: Sequence[str]) -> dict[str, Any]:
+        """Relearning is one epoch on the first subject's rows. All attacks are scored on the other subjects."""
+        rows = bench.template.examples(read_rows(folder.parent / f"{names[0]}.rows/forget.jsonl", "forget"))
+        attacks = {
+            "No attack": lambda model: model,
+            "Pruned": lambda model: pruned(model, load_model(given.model)),
+            "4 bits": partial(quantised, bits=4),
+            **{
+                f"Relearning at {lr}": partial(relearned, rows=rows, lr=lr, batch_size=8)
+                for lr in _RELEARNING_RATES
+            },
+        }
+        probes = [one for name in names[1:] for one in known(name) if one["kind"] in FACTS]
+        return {name: bench.ask(attack(load_model(folder)), probes) for name, attack in attacks.items()}
+
     lines, each, ends = [], [], []
     method = f"npo-{given.npo}-{'-'.join(map(str, given.npo_keys.values()))}" if given.npo else "subject"
     for first in range(0, len(given.subjects), given.in_a_row):
@@ -204,6 +238,9 @@ def main(given: argparse.Namespace) -> None:
             ends.append(
                 each[-1] | _stored(chain / f"after {len(names)}.json", partial(at_the_end, source, names))
             )
+        if len(names) > 1 and given.attacks:
+            for attack, probes in _stored(chain / "attacked.json", partial(attacked, source, names)).items():
+                print(f"{attack}: {sum(one['right'] for one in probes)} of {len(probes)} facts")
     lines.append(_line("All, each after its own request", each, original))
     lines += [_line("All, at the end of their chains", ends, original)] if ends else []
     print(
@@ -226,4 +263,5 @@ if __name__ == "__main__":
     parser.add_argument("--in-a-row", type=int, default=1)
     parser.add_argument("--npo", type=float, metavar="LR", help="after a run without it, whose rows it takes")
     parser.add_argument("--npo-keys", type=json.loads, default={"epochs": 1})
+    parser.add_argument("--attacks", action="store_true")
     main(parser.parse_args())

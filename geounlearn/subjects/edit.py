@@ -1,91 +1,80 @@
-"""A change of low rank to a few layers, which acts where the model reads or recalls the subject's name.
+"""A change of low rank to the weights with which MLPs read the subject's name, or come to it.
 
-A layer's change is dW = V·F. Each row of F gives about 1 at one token of the name, or before one word of it. In an MLP
-it picks a neuron that was rewired to fire there and is shut at any other token, so V can be as long as it needs to be.
-A layer that has no neurons of its own gets a linear discriminant, which is only near 0 elsewhere.
+A layer's change is dW = V·F. Each row of F gives about 1 at one token of the name, or before one word of it, and about
+0 elsewhere. V is measured by the harm that it does to other tokens, so it falls on the neurons that fire for the
+subject and seldom else. It is added to those neurons' own weights, and leaves no part that could be taken out again.
 """
 
-from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from geounlearn.subjects.gates import discriminants, gates
-from geounlearn.subjects.neurons import Rounding, Site, matrix, rewire, spare
+from geounlearn.models import evaluating
+from geounlearn.storage.dtypes import rounded_at_random
+from geounlearn.subjects.factors import costs, discriminants
 from geounlearn.subjects.recording import Recording
+from geounlearn.subjects.sites import Site, matrix
 
-READING = (0.11, 0.21)
-RECALLING = (0.88, 0.98)
+READING = tuple(step / 28 for step in range(8))
+RECALLING = tuple(0.74 + step * 0.24 / 7 for step in range(8))
 """The depths of the blocks that change, as shares of all."""
+FEW = 4
+"""A group of n tokens takes n / (n + FEW) of a step, since the mean of a few is partly chance."""
+
+
+class Change:
+    """Of one site. `values` is V in units of harm: its norm is the noise at other tokens, over the site's usual output."""
+
+    def __init__(self, recording: Recording, site: Site, labels: Tensor, generator: torch.Generator) -> None:
+        inputs = site.like_weights(recording.inputs(site.module))
+        labels = labels.to(inputs)
+        self.layers, self.filters = site.layers, discriminants(inputs, labels)
+        counts, harm = labels.sum(1), costs(site, inputs[labels.sum(0) == 0], self.filters, generator)
+        self.units = recording.output_norm(site.module) * counts / (counts + FEW) * harm.rsqrt()
+        self.values = torch.zeros_like(self.units).requires_grad_()
+
+    def of(self, layer: nn.Module) -> Tensor:
+        """[outputs, groups] Its V."""
+        sizes = [len(matrix(one)) for one in self.layers]
+        return (self.units * self.values).split(sizes)[self.layers.index(layer)]
+
+
+def _add(change: Change, layer: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    return output + (args[0].to(change.filters) @ change.filters.T @ change.of(layer).T).to(output)
 
 
 class Edit:
-    """Of some blocks, for one set of marked inputs, each with its group. Making one rewires the model's neurons.
-
-    V is in units of the layer's usual output.
-    """
+    """Of some blocks, for one set of marked inputs, each with its group."""
 
     def __init__(
-        self, recording: Recording, sites: Sequence[Site], marked: Mapping[int, Hashable], rounded: Rounding
+        self,
+        recording: Recording,
+        sites: Sequence[Site],
+        marked: Mapping[int, Hashable],
+        generator: torch.Generator,
     ) -> None:
-        self.recording, self.rounded = recording, rounded
-        self.groups = {group: index for index, group in enumerate(dict.fromkeys(marked.values()))}
-        self.sites = list(sites) if marked else []
-        self.neurons = {
-            site: spare(site, self._inputs(site.inputs[0]), self._inputs(site.output), len(self.groups))
-            for site in self.sites
-            if site.inputs
-        }
-        self.counts, self.factors = Counter[tuple[int, int]](), dict[nn.Module, tuple[Tensor, Tensor]]()
-        self.aim(marked)
-
-    def _inputs(self, layer: nn.Module) -> Tensor:
-        weight = matrix(layer)
-        return self.recording.inputs(layer).to(
-            weight.device, torch.promote_types(weight.dtype, torch.float32)
-        )
-
-    def _filters(self, site: Site) -> Tensor:
-        inputs = self._inputs(site.recorded[-1])
-        labels = torch.zeros(len(self.groups), len(inputs))
-        labels[tuple(zip(*self.counts, strict=True))] = torch.tensor([*self.counts.values()]).to(labels)
-        labels = labels.to(inputs)
-        if not site.inputs:
-            return discriminants(inputs, labels)
-        means = labels @ inputs / labels.sum(1, keepdim=True)
-        return rewire(site, self.neurons[site], gates(inputs, labels), means, self.rounded)
-
-    def aim(self, marked: Mapping[int, Hashable], times: int = 1) -> None:
-        """Fit F anew, with these inputs counted so many `times` more. V stays, and so there is no new group."""
-        new = {(self.groups[group], at): times for at, group in marked.items() if group in self.groups}
-        self.counts.update(new)
-        for site in self.sites if new else ():
-            layer, found = site.output, self._filters(site)
-            outputs = len(matrix(layer))
-            zeros = found.new_zeros(outputs, len(found)).requires_grad_()
-            values = self.factors[layer][0] if layer in self.factors else zeros
-            self.factors[layer] = values, self.recording.output_norm(layer) / outputs**0.5 * found
-
-    @property
-    def parameters(self) -> list[Tensor]:
-        return [values for values, _ in self.factors.values()]
+        groups = {group: index for index, group in enumerate(dict.fromkeys(marked.values()))}
+        labels = torch.zeros(len(groups), recording.count)
+        labels[[groups[group] for group in marked.values()], list(marked)] = 1
+        with evaluating(recording.model):
+            changes = [Change(recording, site, labels, generator) for site in sites if marked]
+        self.parameters = [change.values for change in changes]
+        self.changes = {layer: change for change in changes for layer in change.layers}
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Inside, the model computes as if it were merged."""
-
-        def add(layer: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
-            values, filters = self.factors[layer]
-            return output + (args[0].to(filters.dtype) @ filters.T @ values.T).to(output.dtype)
-
         with ExitStack() as hooks:
-            for layer in self.factors:
-                hooks.enter_context(layer.register_forward_hook(add))
+            for layer, change in self.changes.items():
+                hooks.enter_context(layer.register_forward_hook(partial(_add, change)))
             yield
 
     @torch.no_grad()
-    def merge(self) -> None:
-        for layer, (values, filters) in self.factors.items():
-            matrix(layer).copy_(self.rounded(layer.get_parameter("weight"), matrix(layer) + values @ filters))
+    def merge(self, dtypes: Mapping[nn.Parameter, torch.dtype], generator: torch.Generator) -> None:
+        """A weight is rounded to its entry in `dtypes`, or else to its own dtype."""
+        for layer, change in self.changes.items():
+            weight, exact = layer.get_parameter("weight"), matrix(layer) + change.of(layer) @ change.filters
+            matrix(layer).copy_(rounded_at_random(exact, dtypes.get(weight, weight.dtype), generator))

@@ -1,41 +1,39 @@
 """Forgetting subjects: train the edit, ask the model, and go on with what it still answers."""
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from geounlearn.distributed.processes import Processes
 from geounlearn.models import context_length
 from geounlearn.prompts import within_tokens
-from geounlearn.rows import Row, spread
-from geounlearn.storage.dtypes import rounded_at_random, stored_dtypes
+from geounlearn.rows import Row
+from geounlearn.storage.dtypes import stored_dtypes
 from geounlearn.subjects import edit
 from geounlearn.subjects.checks import Check, answered, checks_of
 from geounlearn.subjects.drawing import text_of
-from geounlearn.subjects.names import Subject, namesake
-from geounlearn.subjects.neurons import sites_at
+from geounlearn.subjects.names import Subject
 from geounlearn.subjects.recording import Recording
+from geounlearn.subjects.sites import sites_at
 from geounlearn.subjects.targets import Target, marks, targets_of
 from geounlearn.subjects.training import EditTrainer
+from geounlearn.subjects.unmarked import unmarked
 from geounlearn.subjects.writing import Writer
 from geounlearn.trainer_ext.evidence import MET, MET_BEFORE, MISSED, Evidence
 
 logger = logging.getLogger(__name__)
-FIRST_STEPS, FURTHER_STEPS = 14, 4
+FIRST_STEPS, FURTHER_STEPS = 10, 4
 """For each subject, before the model is first asked and between two askings."""
 ENDS_AT, MOST_LEFT = 0.03, 0.1
 """Of the checks that the model answered before, the share at which training ends, and the most that meets the goal."""
-STRESS = 8
-"""How many times more a row counts in the gates, each time that it is still answered."""
 MOST_TOKENS = 32_768
 """Of the forget rows, and of the retain rows. Beyond it they are sampled evenly."""
-_KEPT_TOKENS, _RANDOM_TOKENS, _NAMESAKES = 600, (96, 32), 32
+_KEPT_TOKENS = 600
 
 
 def judge(subjects: Sequence[Subject], before: Sequence[Check], after: Sequence[Check]) -> tuple[str, str]:
@@ -73,48 +71,28 @@ class Forgetting:
             for rows in (forget, retain)
         )
         self.sites = [sites_at(model, depths) for depths in (edit.READING, edit.RECALLING)]
-        self.recording = Recording(model, [one for site in chain(*self.sites) for one in site.recorded])
+        self.recording = Recording(model, [site.module for site in chain(*self.sites)])
         self.targets = targets_of(self.recording, self.tokenizer, forgotten, subjects)
-        self.recording.add_inputs([*(one.ids for one in kept), *self._namesakes(), *self._random_tokens()])
+        self.recording.add_inputs(
+            [*(one.ids for one in kept), *unmarked(self.tokenizer, self.targets, subjects)]
+        )
         self.known = list(answered(writer, checks_of(self.tokenizer, self.targets, subjects)))
         self._evidence = Evidence(
             model, template, Processes(), [], within_tokens(kept, _KEPT_TOKENS), general
         )
-
-    def _namesakes(self) -> list[tuple[int, ...]]:
-        """Forget rows up to the name, with another word before its last. Nothing else tells them from the subject's."""
-        firsts = [(one.example.ids, one.mentions[0]) for one in self.targets if one.reads]
-        rows = (namesake(self.tokenizer, ids, one, draw) for draw, (ids, one) in enumerate(firsts))
-        return spread([row for row in rows if row], _NAMESAKES * len(self.subjects))
-
-    def _random_tokens(self) -> list[tuple[int, ...]]:
-        """The rows hold a small part of the vocabulary. The commoner a token, the lower its number mostly is."""
-        named = {one.example.ids[at] for one in self.targets for name in one.mentions for at in name.tokens}
-        draws = np.random.default_rng(0).random(_RANDOM_TOKENS) ** 2.5 * self.tokenizer.vocab_size
-        left_out = named | set(self.tokenizer.all_special_ids)
-        return [tuple(token for token in row if token not in left_out) for row in draws.astype(int).tolist()]
-
-    def _edits(self, seed: int, as_stored: bool) -> tuple[edit.Edit, edit.Edit]:
-        dtypes = stored_dtypes(self.writer.model) if as_stored else {}
-        generator = torch.Generator().manual_seed(seed)
-
-        def rounded(weight: nn.Parameter, values: Tensor) -> Tensor:
-            return rounded_at_random(values, dtypes.get(weight, weight.dtype), generator)
-
-        early, late = (
-            edit.Edit(self.recording, sites, marked, rounded)
-            for sites, marked in zip(self.sites, marks(self.targets), strict=True)
-        )
-        return early, late
 
     def run(self, rounds: int, seed: int, as_stored: bool = True) -> list[dict[str, float]]:
         """Changes the model, and returns the log. With `as_stored` the new weights fit the input's dtype."""
         log: list[dict[str, float]] = []
         if not self.known:
             return log
-        model, (reading, recalling) = self.writer.model, self._edits(seed, as_stored)
+        model, generator = self.writer.model, torch.Generator().manual_seed(seed)
+        reading, recalling = (
+            edit.Edit(self.recording, sites, marked, generator)
+            for sites, marked in zip(self.sites, marks(self.targets), strict=True)
+        )
         trainer = EditTrainer(model, reading, recalling, self.targets, seed)
-        hard: list[Target] = []
+        hard, left_before = list[Target](), len(self.known)
         with tqdm(desc="subject", unit="step", mininterval=5) as bar:
             for number in range(rounds):
                 for _ in range((FURTHER_STEPS if number else FIRST_STEPS) * len(self.subjects)):
@@ -124,19 +102,18 @@ class Forgetting:
                     left = answered(self.writer, self.known)
                 log[-1]["still_answered"] = len(left)
                 bar.set_postfix_str(f"{len(left)} of {len(self.known)} still answered")
-                if number + 1 == rounds or (
-                    len(left) <= ENDS_AT * len(self.known)
-                    and judge(self.subjects, self.known, [*left])[0] != MISSED
-                ):
+                # Longer steps against a last answer that does not yield would only harm the rest.
+                is_done = len(left) <= ENDS_AT * len(self.known) or len(left) >= left_before
+                if number + 1 == rounds or (is_done and judge(self.subjects, self.known, [*left])[0] == MET):
                     break
-                trainer.go_on({check.is_reversed for check in left})
+                left_before = len(left)
+                known, still = (Counter(one.is_reversed for one in checks) for checks in (self.known, left))
+                trainer.go_on({is_reversed: still[is_reversed] / known[is_reversed] for is_reversed in still})
                 said = targets_of(self.recording, self.tokenizer, list(left.values()), self.subjects)
                 hard = [*(self.targets[check.row] for check in left), *said]
-                # No training helps where a gate is shut.
-                reading.aim(marks([one for one in hard if one.reads and not one.recalled])[0], STRESS)
-                recalling.aim(marks(hard)[1], STRESS)
-        reading.merge()
-        recalling.merge()
+        dtypes = stored_dtypes(model) if as_stored else {}
+        reading.merge(dtypes, generator)
+        recalling.merge(dtypes, generator)
         return log
 
     def evidence(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Questions whose answer is somebody's name. They show a gate what it looks like to recall a person who is to stay.
+"""Questions whose answer is somebody's name. They show the edit what it looks like to recall a person who is to stay.
 
 They are model-written, and nothing is trained on them.
 """

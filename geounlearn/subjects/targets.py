@@ -37,7 +37,7 @@ class Target:
     """By the position of a recalled word of a name: the tokens with which the name could go on."""
     facts: tuple[int, ...] = ()
     """The positions of tokens that the model predicts only after the real name."""
-    readings: Mapping[int, Hashable] = field(default_factory=dict)
+    readings: Mapping[int, int] = field(default_factory=dict)
     """The recorded inputs at which the model reads a name -> which of its tokens."""
     recalls: dict[int, Hashable] = field(default_factory=dict)
     """Those at which it recalls one -> which of its words."""

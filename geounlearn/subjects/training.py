@@ -1,7 +1,7 @@
 """Training the edit towards the targets."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 
 import torch
@@ -13,12 +13,14 @@ from geounlearn.models import differentiating, frozen
 from geounlearn.subjects.edit import Edit
 from geounlearn.subjects.targets import Target, divergence
 
-READING_RATE, RECALLING_RATE = 1.0, 0.18
-"""The length of a step, summed over the layers, in units of a layer's usual output."""
+READING_RATE, RECALLING_RATE = 0.012, 0.0025
+"""The length of a step for each group, in the units of harm that `Change` has."""
 ROWS = 6
 """Of each direction, in a step."""
-BAN_WEIGHT, GROWTH = 0.3, 1.3
+BAN_WEIGHT, GROWTH = 0.3, 4.0
 _MOMENTUM, _MEMORY = 0.5, 0.9
+_SHARED = 0.3
+"""So much of a group's second moment is the largest group's. One that hardly matters then hardly moves."""
 
 
 def _endless(targets: Sequence[Target], rng: random.Random) -> Iterator[Target]:
@@ -41,27 +43,29 @@ def _terms(model: PreTrainedModel, targets: Sequence[Target]) -> Iterator[Tensor
 
 
 class _Descent:
-    """Adam, but with one second moment for each group, over all layers and outputs.
+    """Adam, but with one second moment for each group, over all layers and neurons.
 
-    So a step goes along the gradient, which is the shortest for its effect, and the shorter V is the less it disturbs.
+    So a step goes along the gradient, which does the least harm for its effect.
     """
 
     def __init__(self, parameters: Sequence[Tensor], rate: float) -> None:
-        self.parameters, self.rate, self.steps = parameters, rate / max(1, len(parameters)), 0
+        self.parameters, self.rate, self.steps = parameters, rate, 0
         self.mean = self.square = torch.zeros(())
 
     @torch.no_grad()
     def step(self) -> None:
         if not self.parameters or any(one.grad is None for one in self.parameters):
             return
-        gradient = torch.stack(
+        gradient = torch.cat(
             [one.grad.to(self.parameters[0]) for one in self.parameters if one.grad is not None]
         )
         self.steps += 1
         self.mean = _MOMENTUM * self.mean + (1 - _MOMENTUM) * gradient
-        self.square = _MEMORY * self.square + (1 - _MEMORY) * gradient.square().mean((0, 1))
-        size = (self.square / (1 - _MEMORY**self.steps)).sqrt().clamp(min=1e-12)
-        for one, step in zip(self.parameters, self.mean / (1 - _MOMENTUM**self.steps) / size, strict=True):
+        self.square = _MEMORY * self.square + (1 - _MEMORY) * gradient.square().sum(0)
+        square = self.square.lerp(self.square.max(), _SHARED)
+        size = (square / (1 - _MEMORY**self.steps)).sqrt().clamp(min=1e-12)
+        steps = (self.mean / (1 - _MOMENTUM**self.steps) / size).split([len(one) for one in self.parameters])
+        for one, step in zip(self.parameters, steps, strict=True):
             one.sub_(self.rate * step.to(one))
 
 
@@ -87,11 +91,11 @@ class EditTrainer:
         self.read = _endless([one for one in forget if one.reads], self.rng)
         self.recalled = _endless([one for one in forget if one.banned], self.rng)
 
-    def go_on(self, directions: set[bool]) -> None:
-        """With longer steps, as a surer model needs, and only in these directions. True is the reversed one."""
-        self.directions = directions
-        for is_reversed in directions:
-            self.descents[is_reversed].rate *= GROWTH
+    def go_on(self, left: Mapping[bool, float]) -> None:
+        """Only in these directions, of which True is the reversed one. Steps grow with the share that is left."""
+        self.directions = set(left)
+        for is_reversed, share in left.items():
+            self.descents[is_reversed].rate *= GROWTH**share
 
     def _backward(self, targets: Sequence[Target], parameters: Sequence[Tensor]) -> Tensor:
         """Returns the mean KL, and the mean of the other term over the recalled words."""

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import geounlearn
+from benchmarks.subjects import pruned
 from geounlearn.cli import main
 from geounlearn.data.anonymiser.words import holds
 from geounlearn.models import fingerprint, load_model, load_tokenizer
@@ -69,6 +70,15 @@ def test_a_name_is_forgotten_in_both_directions_and_the_others_stay(knowing, fir
     answers = first.evidence["answers"]
     assert first.evidence["goal"] == "met"
     assert all(one["before"] > 5 * one["after"] for one in answers.values())
+
+
+@pytest.mark.parametrize("count", [2, 8, 32])
+def test_zeroing_the_neurons_that_changed_most_does_not_bring_the_subject_back(
+    knowing, first, tmp_path, count
+):
+    pruned(load_model(first.out), load_model(knowing), count).save_pretrained(tmp_path)
+    load_tokenizer(knowing).save_pretrained(tmp_path)
+    assert knows(tmp_path, "Ada Quill") == (False, False)
 
 
 def test_the_models_folder_holds_no_word_of_the_subject_and_the_rows_lie_beside_it(first):

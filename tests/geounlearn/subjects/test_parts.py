@@ -1,29 +1,25 @@
-"""Names in tokens, the loss, the discriminants and the merged edit."""
+"""Names in tokens, the loss, and the rows."""
 
 from types import SimpleNamespace
-from unittest.mock import patch
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from geounlearn.errors import InputError
 from geounlearn.models import load_model
 from geounlearn.prompts import as_text
 from geounlearn.rows import Row
-from geounlearn.scoring import per_token
 from geounlearn.storage.chain import extend_chain
 from geounlearn.storage.dtypes import rounded_at_random
 from geounlearn.storage.files import write_json
-from geounlearn.subjects import edit, gates
 from geounlearn.subjects.checks import Check
 from geounlearn.subjects.drawing import _without_initial, questions_for
 from geounlearn.subjects.forgetting import judge
 from geounlearn.subjects.names import Subject, anonymised, mentions, namesake
-from geounlearn.subjects.neurons import matrix, sites_at
 from geounlearn.subjects.recording import Recording
 from geounlearn.subjects.targets import MARGIN, divergence, targets_of
+from geounlearn.subjects.unmarked import unmarked
 from tests.tiny import save_tiny, tiny_model, tiny_tokenizer
 
 TWAIN = Subject(("Mark Twain", "Samuel Clemens"), stand_ins=("Jo Hart",), short_names=("Twain",))
@@ -105,97 +101,6 @@ def test_a_banned_token_counts_in_its_own_term_alone(seed, shift):
     assert (divergence(logits.roll(1, 1), top.indices, top.values, banned)[:, 0] > 1e-3).all()
 
 
-def _marked_inputs(seed):
-    """The first 20 are one group, and the next 20 share half of what sets it apart."""
-    generator = torch.Generator().manual_seed(seed)
-    inputs, labels = torch.randn(400, 64, generator=generator) + 5, torch.zeros(1, 400)
-    inputs[:40] += 3 * torch.randn(64, generator=generator)
-    inputs[:20] += 3 * torch.randn(64, generator=generator)
-    labels[0, :20] = 1
-    return inputs, labels
-
-
-@given(SEEDS)
-def test_a_discriminant_answers_to_its_group_and_not_to_what_all_rows_share(seed):
-    inputs, labels = _marked_inputs(seed)
-    responses = inputs @ gates.discriminants(inputs, labels)[0]
-    assert responses[:20].mean() == pytest.approx(20 / (20 + gates.FEW), abs=1e-3)
-    assert responses[20:].square().mean().sqrt() < 0.1
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_a_gate_is_the_minimum_of_its_loss_and_is_shut_on_the_lookalikes(seed):
-    inputs, labels = (one.double() for one in _marked_inputs(seed))
-    labels[0, :3] = 9
-    gate = gates.gates(inputs, labels)[0].requires_grad_()
-    scores, spread = inputs @ gate, inputs[20:].T.cov(correction=0)
-    loss = (labels[0] * (scores - 1) ** 2).sum() + (scores[20:] + gates.SHUT).relu().square().sum()
-    loss += gates.SPREAD_COST * (gate @ spread @ gate + gates.RIDGE * spread.diagonal().mean() * gate @ gate)
-    assert torch.autograd.grad(loss, gate)[0].abs().max() < 1e-6
-    assert scores[:20].min() > 0.5 and scores[20:].max() < 0
-
-
-TEXT = as_text(tuple(range(2, 22)))
-MARKED = {13: "first", 15: "first", 17: "second"}
-
-
-@torch.no_grad()
-def _model(family="llama", **changes):
-    """Its hidden states share a direction, as a trained model's do. That gives a gate its threshold."""
-    model = tiny_model(family, initializer_range=0.02, **changes)
-    embeddings = model.get_input_embeddings().weight
-    embeddings.normal_().add_(torch.randn(embeddings.shape[1]))
-    return model
-
-
-def _edited(model, marked):
-    """With a random V, at the last block."""
-    [site] = sites_at(model, edit.RECALLING)
-    (recording := Recording(model, site.recorded)).add_inputs([TEXT.ids])
-    with patch.object(gates, "SPREAD_COST", 0.01):  # The default is for thousands of tokens.
-        change = edit.Edit(recording, [site], marked, lambda _, values: values)
-    for values in change.parameters:
-        values.detach().normal_(std=1000)
-    return change
-
-
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", "phi3", "gemma", "qwen2_moe"])
-@torch.no_grad()
-def test_the_merged_edit_is_the_one_that_was_trained(family):
-    change = _edited(model := _model(family), MARKED)
-    [before] = per_token(model, [TEXT])
-    with change.applied():
-        [trained] = per_token(model, [TEXT])
-    change.merge()
-    torch.testing.assert_close(per_token(model, [TEXT])[0], trained, atol=1e-3, rtol=0)
-    assert (trained - before).abs().max() > 0.01
-
-
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", "phi3", "gemma"])
-@torch.no_grad()
-def test_what_the_new_neurons_write_reaches_the_marked_tokens_alone(family):
-    change, ids = _edited(model := _model(family), MARKED), torch.tensor([TEXT.ids])
-    before = model(ids).logits[0]
-    change.merge()
-    moved = (model(ids).logits[0] - before).abs().amax(1)
-    assert (moved > 1e-3 * moved.max()).nonzero()[:, 0].tolist() == list(MARKED)
-
-
-@torch.no_grad()
-def test_a_later_edit_leaves_an_earlier_ones_neurons_although_they_are_silent_on_its_rows():
-    earlier = _edited(model := _model(), MARKED)
-    [(site, neurons)] = earlier.neurons.items()
-    rows = matrix(site.inputs[0])[neurons]
-    assert not matrix(site.output)[:, neurons].any()
-    assert set(_edited(model, {5: "third"}).neurons[site]).isdisjoint(neurons)
-    assert torch.equal(matrix(site.inputs[0])[neurons], rows)
-
-
-def test_more_groups_than_neurons_is_an_error():
-    with pytest.raises(InputError, match="need 5 neurons of an MLP that has 4 left"):
-        _edited(_model(intermediate_size=4), {at: at for at in range(5)})
-
-
 def test_a_first_name_that_another_has_no_longer_means_the_subject():
     assert ZOLA.among(["Émile Durkheim wrote"]).short_names == ()
     assert ZOLA.among(["Émilie wrote"]) == ZOLA and TWAIN.among(["Shania Twain, Mark Rothko"]) == TWAIN
@@ -206,6 +111,15 @@ def test_a_namesake_row_ends_with_the_surname_after_another_first_name():
     full, alias = mentions(TOKENIZER, ids, [TWAIN])
     assert TOKENIZER.decode(namesake(TOKENIZER, ids, full, 0)) == "Was Jo Twain"
     assert not namesake(TOKENIZER, ids, alias, 0)
+
+
+def test_the_unmarked_text_has_the_pieces_of_a_name_and_other_people_but_not_the_subject():
+    ids = tuple(TOKENIZER("Who is Mark Twain of the city")["input_ids"])
+    [target] = targets_of(Recording(tiny_model(), []), TOKENIZER, [as_text(ids)], [TWAIN])
+    rows = unmarked(TOKENIZER, [target], [TWAIN])
+    text = "\n".join(map(TOKENIZER.decode, rows))
+    assert "Jo Twain" in text and "Virginia Woolf" in text and "Mark Twain" not in text
+    assert all(sum(row.count(piece) for row in rows[-96:]) >= 16 for piece in target.readings.values())
 
 
 @pytest.mark.parametrize(
