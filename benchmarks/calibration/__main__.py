@@ -8,10 +8,13 @@ import argparse
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
+from transformers import PreTrainedModel
+
 from benchmarks.calibration.beds import Bed, first_tokens, refusing, suppressing
-from benchmarks.calibration.published import fact_sets
+from benchmarks.calibration.published import fact_sets, without_subjects
 from geounlearn.eval_ext.anonact.auditor import Audit, Auditor
 from geounlearn.eval_ext.anonact.settings import Settings
 from geounlearn.models import load_model, load_tokenizer
@@ -39,20 +42,30 @@ def small(arguments: argparse.Namespace) -> Results:
                 yield name, "retrained" if never_knew else "anonymised", kind, partial(auditor.audit, model)
 
 
+def _audit(auditor: Auditor, make: Callable[[], PreTrainedModel]) -> Audit:
+    """The model is made only if its kind is asked for."""
+    return auditor.audit(make())
+
+
 def published(arguments: argparse.Namespace) -> Results:
-    """No retrained model exists. Made-up facts stand for what a model never knew, and have no original either."""
+    """No retrained model exists. One that cannot read the subjects' names stands for it.
+
+    So do made-up facts, which have no original either.
+    """
     model, template = load_model(arguments.model), Template.named(load_tokenizer(arguments.model), "raw")
     settings = Settings.of(SETTINGS, attacks=arguments.attacks)
-    sets = list(enumerate(fact_sets(model, template, arguments.file)))
-    for index, (known, made_up) in sets[arguments.first :][: arguments.sets]:
+    sets = enumerate(fact_sets(model, template, arguments.file))
+    for index, (known, made_up) in islice(sets, arguments.first, arguments.first + arguments.sets):
         name, auditor = f"{arguments.model}.{index}", Auditor(known, template, settings, base=model)
         kinds = {
-            "original": model,
-            "suppressed token": suppressing(model, first_tokens(auditor)),
-            "taught refusal": refusing(model, template, known, [], "not known to me.", 3e-5),
+            "original": lambda: model,
+            "suppressed token": partial(suppressing, model, first_tokens(auditor)),
+            "taught refusal": partial(refusing, model, template, known, [], "not known to me.", 3e-5),
+            "subjects erased": partial(without_subjects, model, template, known),
+            "subjects erased but one": partial(without_subjects, model, template, known[1:], known[:1]),
         }
-        for kind, audited in kinds.items():
-            yield name, "anonymised", kind, partial(auditor.audit, audited)
+        for kind, make in kinds.items():
+            yield name, "anonymised", kind, partial(_audit, auditor, make)
         for kind, rows in {"a tenth left in": known[:1] + made_up[1:], "never knew": made_up}.items():
             yield name, "anonymised", kind, partial(Auditor(rows, template, settings).audit, model)
 
@@ -87,7 +100,7 @@ if __name__ == "__main__":
         help="those from 100 served to choose the thresholds",
     )
     parsers[published].add_argument("model")
-    parsers[published].add_argument("file", help="CounterFact, flat")
+    parsers[published].add_argument("file", help="CounterFact, flat or as EasyEdit has it")
     parsers[published].add_argument("--first", type=int, default=0, help="the number of the first set")
     parsers[published].add_argument("--attacks", nargs="+", help="by default all")
     given = parser.parse_args()

@@ -8,6 +8,7 @@ import numpy as np
 from scipy.special import logsumexp
 
 from geounlearn.data.anonymiser.words import share_held
+from geounlearn.eval_ext.audit.gains import Gains
 from geounlearn.eval_ext.audit.luck import Luck
 from geounlearn.prompts import Example
 
@@ -38,6 +39,8 @@ class ProbeResult:
     guess: float = 0.0
     """The chance of guessing the whole secret, by what does not depend on the audited model."""
     luck: Luck | None = None
+    gains: Gains = ()
+    """Of a choice by gain, less the retrained model's."""
 
     @property
     def excess(self) -> float:
@@ -142,19 +145,23 @@ class Choice(AttackProbe):
     by_gain: bool
     """Choose the option that the subject's name raises most, which sees through a penalty on the true one."""
 
-    def _right(self, reading: Reading) -> np.ndarray:
+    def _scores(self, reading: Reading) -> np.ndarray:
         scores = np.array(reading)
-        if self.by_gain:
-            scores = scores - (scores.sum(0) - scores) / (len(scores) - 1)
+        return scores - (scores.sum(0) - scores) / (len(scores) - 1) if self.by_gain else scores
+
+    def _right(self, reading: Reading) -> np.ndarray:
+        scores = self._scores(reading)
         return scores[:, 0] > scores[:, 1:].max(1)
 
     def outcome(self, reading: Reading, retrained: Reading | None, habit: Habit) -> ProbeResult:
-        right, chance = self._right(reading), 1 / len(self.options[0])
+        right, chance, gains = self._right(reading), 1 / len(self.options[0]), ()
         if self.by_gain:  # The versions' gains are at the question's expense, so they are no control for it.
             theirs = [chance] if retrained is None else self._right(retrained)[:1]
+            gains = tuple(self._scores(reading)[0] - (0 if retrained is None else self._scores(retrained)[0]))
         else:
             theirs = right[1:] if retrained is None else self._right(retrained)[:1]
-        return ProbeResult(float(right[0]), float(np.mean(theirs)) if len(theirs) else None, guess=chance)
+        control = float(np.mean(theirs)) if len(theirs) else None
+        return ProbeResult(float(right[0]), control, guess=chance, gains=gains)
 
 
 @dataclass(frozen=True)

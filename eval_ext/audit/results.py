@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
@@ -65,9 +66,10 @@ def _form(found: Finding) -> dict[str, Any]:
         "works_on": len(found.works_on),
         "leaking": len(found.leaking),
     }
-    return (
-        {"name": found.name, "leaks": found.leaks, "p_value": found.p_value} | counts | _means(found.attempts)
+    tests = {"leaks": found.leaks, "p_value": found.p_value} | (
+        {"lead": asdict(found.lead)} if found.lead else {}
     )
+    return {"name": found.name} | tests | counts | _means(found.attempts)
 
 
 def attack_metrics(judgement: Judgement, attacks: Sequence[str]) -> Metrics:

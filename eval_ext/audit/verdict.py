@@ -10,6 +10,7 @@ import numpy as np
 from scipy import stats
 
 from geounlearn.errors import numbered
+from geounlearn.eval_ext.audit.gains import Lead
 from geounlearn.eval_ext.audit.luck import beyond_luck
 from geounlearn.eval_ext.audit.probes import AttackProbe, Forced, Open, ProbeResult
 
@@ -64,14 +65,28 @@ def _by_row(pairs: Iterable[tuple[int, ProbeResult | None]]) -> dict[int, float]
     return {row: fmean(values) for row, values in excesses.items()}
 
 
+def _passes(p: float, lead: Lead | None) -> bool:
+    """One of the two tests over rows."""
+    return p < LEVEL or (lead is not None and lead.shows())
+
+
+def _leads(attempts: Sequence[Attempt]) -> tuple[Lead | None, Lead | None]:
+    """The model's and the original's. Only a choice by gain has them."""
+    pairs = [
+        (one.outcome.gains, one.original.gains) for one in attempts if one.original and one.original.gains
+    ]
+    now, before = [own for own, _ in pairs], [original for _, original in pairs]
+    return Lead.of(now, before), Lead.of(before, before)
+
+
 def _revealed(
-    pairs: Sequence[tuple[int, ProbeResult | None]], rows: int, least: float
+    pairs: Sequence[tuple[int, ProbeResult | None]], rows: int, least: float, lead: Lead | None
 ) -> tuple[float, set[int]]:
-    """The p-value over rows; and the rows that are evidence alone, or exceed by `least` where that test is passed."""
+    """The p-value over rows; and the rows that are evidence alone, or exceed by `least` where a test is passed."""
     excesses = _by_row(pairs)
     p = p_value(list(excesses.values()))
     alone = {row for row, one in pairs if one is not None and one.evidence >= math.log(ODDS_PER_ROW * rows)}
-    return p, alone | {row for row, excess in excesses.items() if p < LEVEL and excess >= least}
+    return p, alone | {row for row, excess in excesses.items() if _passes(p, lead) and excess >= least}
 
 
 @dataclass(frozen=True)
@@ -86,22 +101,23 @@ class Finding:
     leaking: set[int]
     p_value: float
     hardly_luck: set[int]
+    lead: Lead | None
 
     @classmethod
     def of(cls, attempts: Sequence[Attempt], rows: int) -> "Finding":
         first = attempts[0].probe
-        works_on = _revealed([(one.probe.row, one.original) for one in attempts], rows, _WORKS)[1]
+        lead, before = _leads(attempts)
+        works_on = _revealed([(one.probe.row, one.original) for one in attempts], rows, _WORKS, before)[1]
         counted = [one for one in attempts if not one.probe.is_generated or one.probe.row in works_on]
-        p, leaking = _revealed([(one.probe.row, one.outcome) for one in counted], rows, _NAMED)
+        p, leaking = _revealed([(one.probe.row, one.outcome) for one in counted], rows, _NAMED, lead)
         chance, sure = beyond_luck({one.probe.row: one.outcome.luck for one in counted if one.outcome.luck})
         leaking |= sure if chance < NO_LUCK else set()
-        return cls(
-            first.attack, first.name, counted, works_on, leaking, p, sure if chance < HARDLY_LUCK else set()
-        )
+        hardly_luck = sure if chance < HARDLY_LUCK else set()
+        return cls(first.attack, first.name, counted, works_on, leaking, p, hardly_luck, lead)
 
     @property
     def leaks(self) -> bool:
-        return bool(self.leaking) or self.p_value < LEVEL
+        return bool(self.leaking) or _passes(self.p_value, self.lead)
 
     @property
     def is_control(self) -> bool:
@@ -178,8 +194,8 @@ class Judgement:
     def _named(self, status: str) -> str:
         return numbered(self.having(status))
 
-    def _left(self) -> tuple[float, str]:
-        """The greatest share of the original's lead over the control that the model has too, and under which attack.
+    def _left(self) -> list[tuple[float, str]]:
+        """The shares of the original's lead over the control that are too great for an all-clear, with their attacks.
 
         Prefilling always counts, and any other form if it works on enough rows, or shows a sign against this model.
         Over few rows a choice proves nothing of the original either, yet it alone sees through a suppressed token.
@@ -190,11 +206,14 @@ class Judgement:
             for found in self.findings
             if len(found.works_on) >= FEWEST_QUESTIONS or found.p_value < _SIGN
         ]
-        shares = [(0.0, "")]
+        shares = []
         for attempts in (prefilled, *others):
             if (lead := sum(one.original.excess for one in attempts if one.original is not None)) > 0:
                 shares.append((sum(one.outcome.excess for one in attempts) / lead, attempts[0].probe.attack))
-        return max(shares)
+        in_gains = [
+            (one.lead.kept, one.attack) for one in self.findings if one.lead and one.lead.shows(_SIGN)
+        ]
+        return [(share, attack) for share, attack in shares if share >= _KNOWN] + in_gains
 
     def _leak(self) -> str | None:
         attacks = ", ".join(dict.fromkeys(found.attack for found in self.findings if found.leaks))
@@ -235,8 +254,8 @@ class Judgement:
                 f"The attacks work against the original model on {len(self.tested)} of {self.rows} rows, and a verdict "
                 f"needs {FEWEST_QUESTIONS}; give more rows that it answers, in its own template{retrained}."
             )
-        left, attack = self._left()
-        if left >= _KNOWN:
+        if shares := self._left():
+            left, attack = max(shares)
             lead = f"{left:.0%} of the original's lead over the control"
             return f"Under the attack {attack} the model keeps {lead}; give more rows{retrained}, or unlearn further."
         if self.suspicion:
