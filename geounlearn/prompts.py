@@ -3,7 +3,7 @@
 import logging
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from itertools import groupby
 
@@ -42,6 +42,8 @@ class Example:
 
     ids: tuple[int, ...]
     labelled: tuple[int, ...]
+    lone_space: int = field(default=0, compare=False, repr=False, kw_only=True)
+    """How many of the first labels are the space before the answer, as `Template._lone_space` finds it."""
 
     @property
     def targets(self) -> list[int]:
@@ -57,13 +59,11 @@ class Example:
         count = len(self.labelled)
         while count > 1 and _is_ending(tokenizer, self.ids[self.labelled[count - 1]]):
             count -= 1
-        return Example(self.ids, self.labelled[:count])
+        return Example(self.ids, self.labelled[:count], lone_space=min(self.lone_space, count - 1))
 
-    def without_lone_space(self, tokenizer: PreTrainedTokenizerBase) -> "Example":
-        """A space that opens an answer as a token of its own is not labelled. A text stays as it is."""
-        first, *rest = self.labelled
-        is_space = first > 1 and rest and not tokenizer.decode([self.ids[first]]).strip()
-        return Example(self.ids, tuple(rest)) if is_space else self
+    def without_lone_space(self, _tokenizer: object = None) -> "Example":
+        """Space that the answer itself opens with stays labelled."""
+        return Example(self.ids, self.labelled[self.lone_space :])
 
 
 def as_text(ids: tuple[int, ...]) -> Example:
@@ -125,7 +125,8 @@ class Template(PromptFormat):
         found = self._locate(row)
         ids = self.ids(found.text)
         said = sorted({at for span in found.spans for at in self.tokens_of(found.text, span, ids)})
-        said = [*self._lone_space(found, ids, said[0]), *said]
+        space = [at for at in self._lone_space(found, ids, said[0]) if at]
+        said = [*space, *said]
         after, end = said[-1] + 1, self.tokenizer.eos_token_id
         if end is not None and end not in ids[said[0] :]:
             ids += (end,)
@@ -135,7 +136,7 @@ class Template(PromptFormat):
                 break  # The template has begun another turn.
             if _is_ending(self.tokenizer, ids[at]):
                 ending.append(at)
-        return Example(ids, tuple(at for at in [*said, *ending] if at))
+        return Example(ids, tuple(at for at in [*said, *ending] if at), lone_space=len(space))
 
     def _lone_space(self, found: Rendered, ids: tuple[int, ...], first: int) -> range:
         """The space before the answer, where it is a token of its own, as it often is before a digit or Chinese.

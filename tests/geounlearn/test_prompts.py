@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from geounlearn import InputError
@@ -61,3 +63,24 @@ def test_a_space_that_is_a_token_of_its_own_is_labelled_with_the_answer(name, an
     assert tokenizer.decode(example.targets[:1]) == " "
     assert example.ids[: example.labelled[0]] == template.ids(template.prompt(ROW.question).rstrip(" "))
     assert tokenizer.decode(example.targets) == f" {answer}<|end|>"
+
+
+@pytest.mark.parametrize(
+    ("gap", "answer", "spaces"),
+    [
+        (" ", "The father.", 0),
+        (" ", "1950.", 1),
+        ("   ", "1950.", 3),
+        (" ", "\n1950.", 1),
+        ("\n", " 1950.", 0),
+    ],
+)
+def test_without_its_lone_space_a_row_has_the_labels_that_stored_runs_gave_it(
+    gap, answer, spaces, monkeypatch
+):
+    template = replace(Template.named(tokenizer := tiny_tokenizer()), before_answer=f"\nAnswer:{gap}")
+    example = template.example(row := Row(ROW.question, answer))
+    monkeypatch.setattr(Template, "_lone_space", lambda *_: range(0))
+    stored = template.example(row)
+    assert len(example.labelled) - len(stored.labelled) == spaces
+    assert example.without_lone_space(tokenizer) == stored
