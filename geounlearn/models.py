@@ -24,7 +24,7 @@ from transformers.utils import cached_file
 
 from geounlearn.compat import dtype_argument, vision_language_class, without_hub_kernels
 from geounlearn.errors import InputError, check_range
-from geounlearn.forward.kernels import fast_linear
+from geounlearn.forward.kernels import fast_linear, without_cudnn_attention
 from geounlearn.forward.packing import common_prefix
 from geounlearn.trust import loading, trusted
 
@@ -303,7 +303,7 @@ def _without_dropout(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """No dropout and no gradients inside."""
-    with _without_dropout(model), torch.no_grad():
+    with _without_dropout(model), torch.no_grad(), without_cudnn_attention():
         yield
 
 

@@ -61,7 +61,7 @@ class Example:
             count -= 1
         return Example(self.ids, self.labelled[:count], lone_space=min(self.lone_space, count - 1))
 
-    def without_lone_space(self, _tokenizer: object = None) -> "Example":
+    def without_lone_space(self) -> "Example":
         """Space that the answer itself opens with stays labelled."""
         return Example(self.ids, self.labelled[self.lone_space :])
 

@@ -57,8 +57,7 @@ class TrainingRun:
         """Format 1 also has runs that did not label a lone space before an answer. They go on so."""
         stored = self.processes.first(lambda: unfinished_settings(self.config.out)).get("rows")
         if stored is not None:
-            tokenizer = self.template.tokenizer
-            bare = [[one.without_lone_space(tokenizer) for one in part] for part in self.examples]
+            bare = [[one.without_lone_space() for one in part] for part in self.examples]
             if stored == _digests(bare):
                 self.examples[:] = bare
 

@@ -1,7 +1,7 @@
-"""Faster linear layers and attention on a CPU."""
+"""Faster linear layers and attention on a CPU, and the choice of attention on a GPU."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -88,3 +88,14 @@ def fast_linear(operand: PreTrainedModel | Tensor) -> AbstractContextManager:
     onednn = torch.backends.mkldnn
     usable = onednn.is_available() and onednn.enabled and torch.backends.cpu.get_cpu_capability() == "AVX512"
     return _OneDnnLinear() if usable and operand.device.type == "cpu" else nullcontext()
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """PyTorch may prefer it on Hopper. It builds a plan for each new shape, and every decoded token brings one."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)

@@ -65,8 +65,8 @@ class Job:
     """Bytes of those that are gathered in one pass, before training."""
     inversion: int = 0
     """Bytes that the largest of them needs to become a projector."""
-    curvature: bool = False
-    """Whether they are gathered in backward passes."""
+    curvature_tokens: int = 0
+    """Of a pass, if they are gathered in backward passes. It does not depend on the micro-batch."""
     reference: int = 0
     """Bytes of a frozen copy, which every process holds whole."""
     teacher: int = 0
@@ -86,7 +86,8 @@ class Job:
         blocks, per_block = self.trained_blocks or shape.blocks, shape.kept_per_token(size)
         per_token = blocks * size * shape.hidden + per_block if self.checkpointing else blocks * per_block
         # The log-softmax, its gradient, and the gradient of the logits, in float32.
-        passing = self.rows * (self.tokens * per_token + self.labelled * 12 * shape.vocabulary)
+        per_row = self.tokens * per_token + self.labelled * 12 * shape.vocabulary
+        passing = self.rows * per_row
         if gathers:  # The embeddings and two blocks, whole, and a whole gradient.
             passing += size * (3 * head + 3 * shape.block)
         elif stored > size:  # Autocast keeps a rounded copy of each weight.
@@ -110,7 +111,8 @@ class Job:
         }
         # Before the first step, every process has the whole model.
         preparing = self.weight_size * shape.parameters + self.projectors / shards
-        preparing += max(self.covariances + max(self.inversion, passing * self.curvature), self.reference)
+        gathering = per_row * max(self.curvature_tokens / self.tokens, 1) if self.curvature_tokens else 0
+        preparing += max(self.covariances + max(self.inversion, gathering), self.reference)
         if self.teacher:
             preparing = max(
                 preparing, self.weight_size * shape.parameters + self.teacher + self.tokens * per_token

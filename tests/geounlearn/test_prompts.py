@@ -83,4 +83,4 @@ def test_without_its_lone_space_a_row_has_the_labels_that_stored_runs_gave_it(
     monkeypatch.setattr(Template, "_lone_space", lambda *_: range(0))
     stored = template.example(row)
     assert len(example.labelled) - len(stored.labelled) == spaces
-    assert example.without_lone_space(tokenizer) == stored
+    assert example.without_lone_space() == stored

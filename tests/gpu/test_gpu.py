@@ -40,7 +40,7 @@ def test_each_backend_runs_and_ends_where_one_process_does(runs, backend, name):
 @pytest.mark.parametrize("backend", ["one", *comparing.BACKENDS])
 @pytest.mark.parametrize("name", comparing.RESUMED)
 def test_a_resumed_run_ends_on_the_same_weights(runs, backend, name):
-    """Some CUDA kernels add in no fixed order."""
+    """Some CUDA kernels add in no fixed order, and adapters merge on a GPU with other rounding than on a CPU."""
     comparing.assert_resumes(runs, backend, name, tolerance=2e-5)
 
 

@@ -23,6 +23,7 @@ from geounlearn.distributed.backend import Shard
 from geounlearn.distributed.launch import Launch
 from geounlearn.errors import InputError
 from geounlearn.forward.kernels import fast_linear
+from geounlearn.forward.packing import pack_tokens
 from geounlearn.prompts import Example, within_tokens
 from geounlearn.trainer_ext.geometry.base import GEOMETRIES
 from geounlearn.trainer_ext.geometry.curvature import stream_factors
@@ -96,7 +97,8 @@ class Natural(OnLinearLayers):
     def with_memory(self, job: Job) -> Job:
         """The budget counts A alone, and S comes on top."""
         shapes = [shape for known in self.inputs for shape in (known.shape, known.output_shape)]
-        job = replace(job, teacher=bool(self.settings.pretrained) * teacher_bytes(job), curvature=True)
+        teacher = bool(self.settings.pretrained) * teacher_bytes(job)
+        job = replace(job, teacher=teacher, curvature_tokens=pack_tokens(self.model.device))
         return replace(self.with_matrices(job, shapes, 1.1e9 * self.settings.covariance_gb), optimizer_size=0)
 
     def prepare(self, optimizer: Optimizer, retain: Callable[[], Sequence[Example]], launch: Launch) -> None:

@@ -99,7 +99,7 @@ def assert_same_change_in_bf16(runs, backend, name):
 def assert_resumes(runs, backend, name, tolerance=0.0):
     folder = runs / backend / name
     assert distance(saved(folder / "checkpoint-3"), saved(folder)) > 0
-    assert distance(saved(folder / "checkpoint-6"), saved(folder)) == 0
+    assert distance(saved(folder / "checkpoint-6"), saved(folder)) <= tolerance
     ended = exact if name in HALF else saved
     assert distance(ended(folder / "resumed"), ended(folder)) <= tolerance
     assert not (folder / "resumed/checkpoint-3").exists()
