@@ -44,9 +44,9 @@ PEERS = {
     "wga": Peer(1e-4, {"geometry": "none", "objective": "wga"}),
     "paper": Peer(1e-4, {"geometry": "paper", "objective": "wga"}),
     "rmu": Peer(1e-4, {"retain_loss_type": "EMBED_DIFF", "trainable_params_regex": [".*"]}, "RMU"),
-    "repselect": Peer(1.0, {"strength": 2.5, "n_pcs": 256}, "RepSelect"),
+    "repselect": Peer(1.0, {"strength": 3000, "n_pcs": 256}, "RepSelect"),
 }
-"""Starting points, which have not been tuned. Tune them on other forget rows before reporting a comparison."""
+"""Chosen on the tuning authors of `tofu_135m`. Another model needs its own."""
 
 
 def hosted_trainer(harness: str | None, name: str) -> Any:

@@ -5,10 +5,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import CONFIG_MAPPING
 
 from geounlearn.errors import InputError
 from geounlearn.forward.packing import Query, keep_in_step, packs
+from geounlearn.models import evaluating
 from geounlearn.prompts import Example
 from geounlearn.scoring import extraction_strength, per_token, score_answers
 from tests.tiny import FAMILIES, OTHER_FAMILIES, tiny_model
@@ -109,3 +111,11 @@ def test_a_greedy_continuation_is_fully_extracted(dtype, tolerance):
     expected = plain_log_probs(model, example).float().mean().exp().item()
     assert scores.probability[0] == pytest.approx(expected, rel=tolerance)
     assert model.training
+
+
+@pytest.mark.parametrize("enabled", [False, True])
+def test_inference_leaves_cudnn_attention_out_and_restores_the_users_choice(enabled):
+    with sdpa_kernel([SDPBackend.MATH, *[SDPBackend.CUDNN_ATTENTION] * enabled]):
+        with evaluating(tiny_model()):
+            assert not torch.backends.cuda.cudnn_sdp_enabled()
+        assert torch.backends.cuda.cudnn_sdp_enabled() == enabled

@@ -78,7 +78,7 @@ def test_a_space_that_is_a_token_of_its_own_is_labelled_with_the_answer(name, an
 def test_without_its_lone_space_a_row_has_the_labels_that_stored_runs_gave_it(
     gap, answer, spaces, monkeypatch
 ):
-    template = replace(Template.named(tokenizer := tiny_tokenizer()), before_answer=f"\nAnswer:{gap}")
+    template = replace(Template.named(tiny_tokenizer()), before_answer=f"\nAnswer:{gap}")
     example = template.example(row := Row(ROW.question, answer))
     monkeypatch.setattr(Template, "_lone_space", lambda *_: range(0))
     stored = template.example(row)

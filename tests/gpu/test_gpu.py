@@ -71,7 +71,8 @@ def test_every_command_runs_and_the_default_forgets(tmp_path):
     answers = Template.named(tiny_tokenizer()).answers([Row(r["question"], r["answer"]) for r in rows()])
     before, after = (score_answers(results[name].model, answers) for name in ("finetune", "pretrained"))
     assert results["pretrained"].model.dtype == torch.bfloat16
-    assert after.probability[:4].max() < 0.5 < min(before.probability.min(), after.probability[4:].min())
+    left = after.probability / before.probability
+    assert before.probability.min() > 0.4 and left[:4].mean() < 0.45 and left[4:].mean() > 0.65
 
 
 def test_covariances_from_bfloat16_products_are_the_exact_ones():

@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import geounlearn
+from benchmarks.memory import derived
 from geounlearn import InputError
 from geounlearn.plugins.experiments import KEY_NAMES
 from geounlearn.scoring import per_token
@@ -218,3 +219,9 @@ def test_naturals_micro_batches_fill_a_pack_unless_they_are_given(longest, rows,
         schedule = Schedule(batch_size=None, micro_batch_size=micro)
         trainer = unlearner(tiny_model(), examples, schedule, tmp_path, False, geometry="natural")
         assert trainer.micro_batch_size == expected
+
+
+def test_the_defaults_estimate_covers_its_peak_on_a_gpu_whatever_the_micro_batch():
+    """10.0 GB were measured on an H200, with micro-batches of 8."""
+    job = replace(derived("1B", "natural", "single", 1), teacher=0, trained_blocks=6)
+    assert all(10.0e9 <= replace(job, rows=rows).peak < 12.5e9 for rows in (1, 8))
