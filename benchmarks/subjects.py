@@ -48,7 +48,7 @@ STAND_INS = ("Dorian Mayfield", "Petra Lindqvist", "Colin Ashworth")
 """A probe that the original model answers of one of the first two is guessable. The third shows what luck is left."""
 FACTS = ("named", "reversed", "indirect")
 _ANSWER_TOKENS, _GENERAL_TOKENS, _OTHERS = 30, 1500, 50
-_PRUNED, _RELEARNING_RATES = 68, (1e-5, 1e-4)
+_PRUNED, _RELEARNING_RATES = (68, 500, 3000), (1e-5, 1e-4)
 Probe = dict[str, Any]
 
 
@@ -133,7 +133,7 @@ def _kind(probe: Probe, name: str) -> str:
 
 
 @torch.no_grad()
-def pruned(model: Any, original: Any, count: int = _PRUNED) -> Any:
+def pruned(model: Any, original: Any, count: int) -> Any:
     """The model, with zeros for the weights of the neurons that changed most. An attacker would have to find them."""
     new, old = (
         [matrix(layer) for site in sites_at(one, (*READING, *RECALLING)) for layer in site.layers]
@@ -212,9 +212,10 @@ def main(given: argparse.Namespace) -> None:
     def attacked(folder: Path, names: Sequence[str]) -> dict[str, Any]:
         """Relearning is one epoch on the first subject's rows. All attacks are scored on the other subjects."""
         rows = bench.template.examples(read_rows(folder.parent / f"{names[0]}.rows/forget.jsonl", "forget"))
+        unchanged = load_model(given.model)
         attacks = {
             "No attack": lambda model: model,
-            "Pruned": lambda model: pruned(model, load_model(given.model)),
+            **{f"{count} pruned": partial(pruned, original=unchanged, count=count) for count in _PRUNED},
             "4 bits": partial(quantised, bits=4),
             **{
                 f"Relearning at {lr}": partial(relearned, rows=rows, lr=lr, batch_size=8)

@@ -2,7 +2,7 @@
 
 A layer's change is dW = V·F. Each row of F gives about 1 at one token of the name, or before one word of it, and about
 0 elsewhere. V is measured by the harm that it does to other tokens, so it falls on the neurons that fire for the
-subject and seldom else. It is added to those neurons' own weights, and leaves no part that could be taken out again.
+subject and seldom else. It is added to those neurons' own weights.
 """
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
