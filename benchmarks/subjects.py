@@ -28,14 +28,14 @@ from geounlearn.eval_ext.audit.collateral import refusals
 from geounlearn.eval_ext.benchmarks import rwku
 from geounlearn.eval_ext.benchmarks.catalog import BENCHMARKS
 from geounlearn.eval_ext.tampering import quantised, relearned
-from geounlearn.models import context_length, load_model, load_tokenizer
+from geounlearn.models import context_length, load_model, load_tokenizer, matrix
 from geounlearn.prompts import Template, within_tokens
 from geounlearn.rows import read_rows, spread
 from geounlearn.scoring import score_answers
 from geounlearn.storage.files import read_json, write_json
 from geounlearn.subjects.edit import READING, RECALLING
 from geounlearn.subjects.names import inner_ids
-from geounlearn.subjects.sites import matrix, sites_at
+from geounlearn.subjects.sites import sites_at
 from geounlearn.subjects.writing import Writer
 
 SUBJECTS = [

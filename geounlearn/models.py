@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import xxhash
@@ -30,6 +30,12 @@ from geounlearn.trust import loading, trusted
 
 LINEAR_LAYERS = (nn.Linear, Conv1D)
 """`Conv1D`, which GPT-2 uses, stores its weight transposed."""
+
+
+def matrix(layer: nn.Module) -> torch.Tensor:
+    """[outputs, inputs] A view of a linear layer's weight."""
+    weight = cast(torch.Tensor, layer.weight)
+    return weight.T if isinstance(layer, Conv1D) else weight
 
 
 def default_device() -> torch.device:

@@ -12,11 +12,11 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from geounlearn.models import evaluating
+from geounlearn.models import evaluating, matrix
 from geounlearn.storage.dtypes import rounded_at_random
 from geounlearn.subjects.factors import costs, discriminants
 from geounlearn.subjects.recording import Recording
-from geounlearn.subjects.sites import Site, matrix
+from geounlearn.subjects.sites import Site
 
 READING = tuple(step / 28 for step in range(8))
 RECALLING = tuple(0.74 + step * 0.24 / 7 for step in range(8))
@@ -38,8 +38,8 @@ class Change:
 
     def of(self, layer: nn.Module) -> Tensor:
         """[outputs, groups] Its V."""
-        sizes = [len(matrix(one)) for one in self.layers]
-        return (self.units * self.values).split(sizes)[self.layers.index(layer)]
+        sizes, at = [len(matrix(one)) for one in self.layers], self.layers.index(layer)
+        return self.units.split(sizes)[at] * self.values.split(sizes)[at]
 
 
 def _add(change: Change, layer: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.func import functional_call
 
 from geounlearn.forward.kernels import fast_linear
 from geounlearn.subjects.sites import Site
@@ -57,10 +58,11 @@ def sensitivities(site: Site, inputs: Tensor, generator: torch.Generator) -> Ten
     It is Hutchinson's estimate, with one random direction for each token.
     """
     seen: dict[nn.Module, Tensor] = {}
+    weights = {name: one.detach().to(inputs.dtype) for name, one in site.module.named_parameters()}
     with torch.enable_grad(), fast_linear(inputs), ExitStack() as hooks:
         for layer in site.layers:
             hooks.enter_context(layer.register_forward_hook(lambda one, _, out: seen.update({one: out})))
-        outputs = site.outputs(inputs.detach().requires_grad_())
+        outputs = functional_call(site.module, weights, (inputs.detach().requires_grad_(),))
         signs = torch.randint(2, outputs.shape, generator=generator).to(outputs) * 2 - 1
         found = torch.autograd.grad(outputs, [seen[layer] for layer in site.layers], signs)
     return torch.cat(found, 1).square()

@@ -3,24 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from inspect import signature
-from typing import cast
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
 from geounlearn.errors import InputError
-from geounlearn.models import LINEAR_LAYERS, find_blocks
+from geounlearn.models import LINEAR_LAYERS, find_blocks, matrix
 from geounlearn.trainer_ext.scopes import mlps, output_weights
 from geounlearn.training.lora import adapted_layers
-
-
-def matrix(layer: nn.Module) -> Tensor:
-    """[outputs, inputs] A view of its weight."""
-    weight = cast(Tensor, layer.weight)
-    return weight.T if isinstance(layer, Conv1D) else weight
 
 
 @dataclass(frozen=True)
@@ -37,11 +28,6 @@ class Site:
         """On the module's device, and in at least float32."""
         weight = matrix(self.layers[0])
         return inputs.to(weight.device, torch.promote_types(weight.dtype, torch.float32))
-
-    def outputs(self, inputs: Tensor) -> Tensor:
-        """Of the module alone, in the inputs' dtype."""
-        weights = {name: one.detach().to(inputs.dtype) for name, one in self.module.named_parameters()}
-        return functional_call(self.module, weights, (inputs,))
 
 
 def _input_layers(mlp: nn.Module, output: nn.Module) -> tuple[nn.Module, ...]:

@@ -41,7 +41,7 @@ def _random_tokens(
     telling = {token for token in named if tokenizer.decode([token]).strip().casefold() in forms}
     rng = np.random.default_rng(0)
     draws = (rng.random(_RANDOM_TOKENS) ** 2.5 * tokenizer.vocab_size).astype(int)
-    pieces = np.repeat(sorted(named - telling), _PIECES)[: draws.size // 4]
+    pieces = np.array(sorted(named - telling), int).repeat(_PIECES)[: draws.size // 4]
     draws.flat[rng.choice(draws.size, len(pieces), replace=False)] = pieces
     left_out = telling | set(tokenizer.all_special_ids)
     return [tuple(token for token in row if token not in left_out) for row in draws.tolist()]

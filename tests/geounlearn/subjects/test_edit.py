@@ -5,11 +5,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from geounlearn.models import matrix
 from geounlearn.prompts import as_text
 from geounlearn.scoring import per_token
 from geounlearn.subjects import edit, factors
 from geounlearn.subjects.recording import Recording
-from geounlearn.subjects.sites import matrix, sites_at
+from geounlearn.subjects.sites import sites_at
 from tests.tiny import tiny_model
 
 FAMILIES = ["llama", "gpt2", "gpt_neox", "phi3", "gemma", "qwen2_moe"]

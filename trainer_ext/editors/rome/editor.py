@@ -9,13 +9,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
-from transformers.pytorch_utils import Conv1D
 
 from geounlearn.compat import is_recurrent
 from geounlearn.errors import InputError
 from geounlearn.forward.kernels import fast_linear
 from geounlearn.forward.packing import Query
-from geounlearn.models import LINEAR_LAYERS, context_length, evaluating, find_blocks, frozen, load_config
+from geounlearn.models import (
+    LINEAR_LAYERS,
+    context_length,
+    evaluating,
+    find_blocks,
+    frozen,
+    load_config,
+    matrix,
+)
 from geounlearn.prompts import Example, Template
 from geounlearn.rows import Row
 from geounlearn.storage.dtypes import round_as_stored
@@ -108,8 +115,7 @@ class Editor:
     @property
     def weight(self) -> Tensor:
         """[outputs, inputs], as a view of the parameter."""
-        weight: Any = self.layer.weight
-        return weight.detach().T if isinstance(self.layer, Conv1D) else weight.detach()
+        return matrix(self.layer).detach()
 
     def suffix(self, queries: Sequence[Query], at: Sequence[int]) -> CachedSuffixForward:
         return CachedSuffixForward(self.model, self.block, self.layer, queries, at)
