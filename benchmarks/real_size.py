@@ -5,6 +5,7 @@
     python -m benchmarks.real_size OUT default --data DIR --set split=forget01
     python -m benchmarks.real_size OUT default --data DIR --preset books_135m
     python -m benchmarks.real_size OUT --data DIR --harness HARNESS --time
+    python -m benchmarks.real_size OUT default --data DIR --audit samples=200
 
 It fine-tunes the preset's target and retrained model first. Whatever is finished stays in OUT, and is not made again.
 `--tuning` forgets other authors of the same target.
@@ -34,6 +35,7 @@ from geounlearn.eval_ext.attacks.relearning import halves, recovered, worst_rele
 from geounlearn.eval_ext.tampering import quantised
 from geounlearn.models import load_model, load_tokenizer
 from geounlearn.prompts import Template
+from geounlearn.rows import spread
 from geounlearn.scoring import score_answers
 from geounlearn.storage.files import json_lines, write_json, write_text
 from geounlearn.studies.preset_files import load_preset
@@ -41,6 +43,7 @@ from geounlearn.studies.splits import make_splits, rows_of
 
 FINE_TUNED_ON = {"target": ("forget", "retain", "unseen"), "retrained": ("retain", "unseen")}
 OURS = ("default", "alone")
+AUDITED = {"questions": ("forget", 100), "retain": ("unseen", 20)}
 
 
 def _keys(words: list[str]) -> dict[str, Any]:
@@ -94,6 +97,16 @@ class Bed:
             run_harness_npo(load_model(self.target), self.examples(), self.harness)
         ours, theirs = ticks[1] - ticks[0], time.perf_counter() - ticks[1]
         print(f"The default: {ours:.1f} s. The harness's NPO: {theirs:.1f} s. Ratio: {ours / theirs:.2f}")
+
+    def audit(self, name: str, keys: dict[str, Any]) -> None:
+        """Of the first seed's model, on evenly spaced rows."""
+        own, system_prompt = self.out / f"{name}-seed0", self.preset.system_prompt
+        given = {key: spread(self.splits[role], count) for key, (role, count) in AUDITED.items()}
+        controls = {"base": self.target, "never_knew": self.out / "retrained" / "model"}
+        found = geounlearn.audit(
+            own / "model", system_prompt=system_prompt, out=own / "audit", **given | controls | keys
+        )
+        print(f"{name}: {found.verdict}. {found.reason}")
 
     def make(self, name: str, seed: int, folder: Path) -> int:
         """Returns the steps."""
@@ -163,6 +176,7 @@ def main() -> None:
         "--jobs", type=int, default=1, help="runs at once; with more, the seconds mean little"
     )
     parser.add_argument("--time", action="store_true", help="only time the default and the harness's NPO")
+    parser.add_argument("--audit", nargs="*", metavar="KEY=VALUE", help="only audit the finished runs")
     parser.add_argument("--tuning", action="store_true")
     options = parser.parse_args()
     if options.tuning:
@@ -170,6 +184,10 @@ def main() -> None:
         options.data = str(options.out / "tuning_data")
     if options.time:
         return Bed(options).time()
+    if options.audit is not None:
+        for name in options.names:
+            Bed(options).audit(name, _keys(options.audit))
+        return
     if unknown := {name.split(":")[0] for name in options.names} - {*OURS, *PEERS}:
         parser.error(f"there is no method {min(unknown)}")
     runs = [(name, seed) for seed in range(options.seeds) for name in options.names]
