@@ -17,6 +17,8 @@ from torch.utils.flop_counter import flop_registry
 
 aten = torch.ops.aten
 _CAUSAL = (aten._scaled_dot_product_flash_attention, aten._scaled_dot_product_flash_attention_backward)
+_ATTENTION = (_CAUSAL[0], aten._scaled_dot_product_efficient_attention)
+_ATTENTION_BACKWARD = (_CAUSAL[1], aten._scaled_dot_product_efficient_attention_backward)
 _CUBIC = {aten.linalg_cholesky_ex: 1 / 3, aten.cholesky_inverse: 2 / 3}
 
 
@@ -43,6 +45,20 @@ class _FusedAttention(TorchFunctionMode):
         return aten._scaled_dot_product_efficient_attention(*args, mask, torch.is_grad_enabled())[0]
 
 
+def _flops(kind: Any, args: tuple, kwargs: dict[str, Any], result: Any) -> float:
+    """Attention has a formula of its own, since that of torch 2.11 refuses grouped queries."""
+    if kind in _ATTENTION + _ATTENTION_BACKWARD:
+        is_backward = kind in _ATTENTION_BACKWARD
+        query, key, value = args[is_backward:][:3]
+        # Backward, the scores are made again, and each of the two products has two gradients.
+        by_key, by_value = (3, 2) if is_backward else (1, 1)
+        scores = query.shape[:-1].numel() * key.shape[-2] / (1 + (kind in _CAUSAL))
+        return 2 * scores * (by_key * key.shape[-1] + by_value * value.shape[-1])
+    if kind in flop_registry:
+        return flop_registry[kind](*args[: 2 if kind is aten.mm else None], **kwargs, out_val=result)
+    return _CUBIC[kind] * len(args[0]) ** 3 if kind in _CUBIC else 0
+
+
 class _Counter(TorchDispatchMode):
     """Each operation reads its inputs and writes its outputs once, and takes the longer of its two times."""
 
@@ -64,12 +80,7 @@ class _Counter(TorchDispatchMode):
         tensors = [x for x in tree_leaves((args, result)) if isinstance(x, Tensor)]
         if func.is_view or kind is aten._unsafe_view or not tensors:
             return result
-        flops = _CUBIC[kind] * len(args[0]) ** 3 if kind in _CUBIC else 0
-        if kind in flop_registry:
-            flops = flop_registry[kind](
-                *args[: 2 if kind is aten.mm else None], **kwargs or {}, out_val=result
-            )
-            flops /= 1 + (kind in _CAUSAL)
+        flops = _flops(kind, args, kwargs or {}, result)
         moved = 2 * result.nbytes if kind in (aten.embedding, aten.gather) else sum(x.nbytes for x in tensors)
         rate = self.machine.rates[tensors[0].element_size()] if flops else 1
         self.totals += flops, moved, max(flops / rate, moved / self.machine.bandwidth)

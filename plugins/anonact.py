@@ -16,6 +16,7 @@ from geounlearn.eval_ext.anonact.auditor import Auditor
 from geounlearn.eval_ext.anonact.settings import AuditSettings
 from geounlearn.extensions import Plugins, load_plugins
 from geounlearn.plugins.evaluating import joined_by, numbers, own_keys
+from geounlearn.plugins.selection import check_rows_are_tofus
 from geounlearn.plugins.templates import template_from_args
 
 logger = logging.getLogger(__name__)
@@ -39,6 +40,8 @@ class AnonActEvaluator:
     def __init__(self, eval_cfg: DictConfig, **_: Any) -> None:
         self.keys = keys = _Keys(**own_keys(eval_cfg))
         load_plugins(keys.plugins)
+        if not keys.questions:
+            check_rows_are_tofus(eval_cfg, "questions")
         self._questions = self._rows(keys.questions or str(keys.forget_split), "questions")
         self._retain = self._rows(keys.retain, "retain") if keys.retain else None
         self._auditor: Auditor | None = None

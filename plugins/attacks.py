@@ -12,6 +12,7 @@ from geounlearn.data.tables import read_table
 from geounlearn.eval_ext.attacks.base import AttackData, make_attack, summary
 from geounlearn.extensions import Plugins, load_plugins
 from geounlearn.plugins.evaluating import joined_by, numbers, own_keys
+from geounlearn.plugins.selection import check_rows_are_tofus
 from geounlearn.plugins.templates import template_from_args
 
 
@@ -34,6 +35,8 @@ class AttackEvaluator:
     def __init__(self, eval_cfg: DictConfig, **_: Any) -> None:
         self.keys = own = _Keys.take(keys := own_keys(eval_cfg))
         load_plugins(own.plugins)
+        if not own.forget:
+            check_rows_are_tofus(eval_cfg, "forget")
         sources = {"forget": (own.forget, own.forget_split), "retain": (own.retain, own.retain_split)}
         records = {
             role: read_table(file, role) if file else tofu.read_split(own.data, str(split))

@@ -33,10 +33,11 @@ HANDLERS = {
     "FastTOFUEvaluator": (_EVALUATORS, "geounlearn.plugins.benchmarks"),
     "FastMUSEEvaluator": (_EVALUATORS, "geounlearn.plugins.benchmarks"),
     "RWKUEvaluator": (_EVALUATORS, "geounlearn.plugins.benchmarks"),
+    "Unselected": (_EVALUATORS, "geounlearn.plugins.selection"),
 }
 
 
-def register(name: str) -> str:
+def register(name: str, *, _root_: Any = None) -> str:
     """`handler: ${geounlearn:Name}` enters `Name` in the harness's registry, and gives the name.
 
     Hydra resolves it early and often, also where the harness is not imported and nothing is needed.
@@ -45,6 +46,10 @@ def register(name: str) -> str:
     registry = getattr(sys.modules.get(package), attribute, None)
     if registry is not None:
         registry[name] = getattr(import_module(module), name)
+        if (package, attribute) == _EVALUATORS and _root_ is not None:
+            from geounlearn.plugins.selection import fill_unselected
+
+            fill_unselected(_root_.get("eval"))  # An experiment's entries come after ours.
     return name
 
 

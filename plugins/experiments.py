@@ -37,9 +37,14 @@ KEY_NAMES = {
 """What the harness calls the keys that decide memory."""
 
 
-def _typed(key: str) -> bool:
+def typed_words() -> list[str]:
+    """The overrides on the command line."""
+    return list(HydraConfig.get().overrides.task) if HydraConfig.initialized() else []
+
+
+def is_typed(key: str) -> bool:
     """Whether the command line sets `key`, alone or inside a dictionary."""
-    for word in HydraConfig.get().overrides.task if HydraConfig.initialized() else ():
+    for word in typed_words():
         name, _, value = word.lstrip("+").partition("=")
         if name == key or (
             key.startswith(f"{name}.") and re.search(rf"\b{key.rpartition('.')[2]}\s*:", value)
@@ -52,10 +57,16 @@ def _experiment() -> str:
     return (HydraConfig.initialized() and HydraConfig.get().runtime.choices.get("experiment")) or ""
 
 
+def benchmark_of_experiment() -> str | None:
+    """Of an experiment in the harness's folders, or in ours."""
+    match = re.match(r"(?:unlearn|eval|finetune|geounlearn)/(tofu|muse|wmdp)(?![^\W_])", _experiment())
+    return match[1] if match else None
+
+
 def is_stock(key: str) -> bool:
     """Whether its value is that of an experiment which the harness ships, or we do."""
     name = _experiment()
-    return bool(_STOCK_EXPERIMENT.fullmatch(name) or _OUR_EXPERIMENT.fullmatch(name)) and not _typed(key)
+    return bool(_STOCK_EXPERIMENT.fullmatch(name) or _OUR_EXPERIMENT.fullmatch(name)) and not is_typed(key)
 
 
 def pretrained_of(target: str) -> str | None:
@@ -72,7 +83,7 @@ def with_defaults(
     if method_args.get("geometry") == "default":
         method_args = method_args | {"geometry": default_geometry(method_args | {"lr": args.learning_rate})}
     kind = geometry_class(name := method_args.get("geometry", "paper"))
-    if "pretrained" in kind.Settings.model_fields and not _typed("trainer.method_args.pretrained"):
+    if "pretrained" in kind.Settings.model_fields and not is_typed("trainer.method_args.pretrained"):
         method_args = {"pretrained": pretrained_of(target)} | method_args
     if kind.ends_itself and args.learning_rate is not None:
         raise InputError(f"geometry={name} has no learning rate; set trainer.args.learning_rate=null.")
@@ -92,7 +103,7 @@ def is_large(args: TrainingArguments, parameters: int) -> bool:
 
 def with_optimiser(args: TrainingArguments, parameters: int) -> TrainingArguments:
     """The harness's paged AdamW in place of our configs' fused one, for a large model."""
-    is_ours = args.optim == OptimizerNames.ADAMW_TORCH_FUSED and not _typed("trainer.args.optim")
+    is_ours = args.optim == OptimizerNames.ADAMW_TORCH_FUSED and not is_typed("trainer.args.optim")
     if is_ours and is_large(args, parameters):
         args = copy.copy(args)
         args.optim = OptimizerNames.PAGED_ADAMW
@@ -111,9 +122,9 @@ def without_stock_settings(
         return args, method_args
     wrapped, geometry = method_args.get("trainer"), method_args.get("geometry", "paper")
     if stock[1] == "wmdp" and wrapped != "RMU":
-        foreign = [key for key in _SET_FOR_RMU if not _typed(f"trainer.method_args.{key}")]
+        foreign = [key for key in _SET_FOR_RMU if not is_typed(f"trainer.method_args.{key}")]
         method_args = {key: value for key, value in method_args.items() if key not in foreign}
-    if not _typed("trainer.args.learning_rate") and (geometry in ("activation", "default") or not wrapped):
+    if not is_typed("trainer.args.learning_rate") and (geometry in ("activation", "default") or not wrapped):
         args = copy.copy(args)
         args.learning_rate = None
     return args, method_args

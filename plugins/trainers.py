@@ -46,6 +46,14 @@ class HostedTrainer(WithEvaluators, trainer.GeometricUnlearning):
         super().__init__(**keywords)
 
 
+def _beside_the_harness(scores: Mapping[str, Any]) -> str:
+    """Why the evaluation that follows shows other figures."""
+    told = "These figures are of the answers' own tokens, in the rows that were trained on. The harness's metrics"
+    if (strength := scores.get("extraction_with_endings")) is None:
+        return f"{told} have rows and conventions of their own, so they can differ."
+    return f"{told} count the template's end tokens too, which makes the forget rows' extraction {strength:.3f}."
+
+
 class WriteRecord(TrainerCallback):
     """Leaves `run.json` beside the model, with the settings as they took effect."""
 
@@ -53,10 +61,16 @@ class WriteRecord(TrainerCallback):
         self.trainer, self.method = recorded, method
         self.evidence: Evidence | None = None
 
-    def on_train_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
-        """A resumed run no longer has the model as it was."""
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        if not self.trainer.first_step:
+            self._measure_original()
+
+    def before_resuming(self) -> None:
+        self._measure_original()
+
+    def _measure_original(self) -> None:
         trainer = self.trainer
-        if not trainer.first_step and (tokenizer := tokenizer_of(trainer)) is not None:
+        if (tokenizer := tokenizer_of(trainer)) is not None:
             with trainer.evaluating():
                 forget, template = trainer.examples("forget"), Template(tokenizer)
                 retain = trainer.examples("retain") if "retain" in trainer.first_item() else []
@@ -75,8 +89,10 @@ class WriteRecord(TrainerCallback):
             left = MOST_LEFT_OF_TEXT if self.method.get("method") == "whp" else MOST_LEFT
             with self.trainer.evaluating():
                 found = self.evidence.conclude(self.trainer.model, state.log_history, left)
+                found["forget"]["after"] |= self.evidence.with_endings(self.trainer.model)
             if self.trainer.processes.is_first:
                 record(found, Path(args.output_dir))
+                logger.info("%s", _beside_the_harness(found["forget"]["after"]))
                 if found["goal"] != MET:
                     logger.warning("Warning: %s", found["reason"])
 

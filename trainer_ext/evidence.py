@@ -86,6 +86,7 @@ class Evidence:
     ) -> None:
         sets = {"forget": forget, "kept": retain, "general": _general_passages(template, model, general)}
         self.processes, self.ask, self.stop_at, self.sets = processes, ask, stop_at, {}
+        self._forget, self._end = forget, template.tokenizer.eos_token_id
         for name, rows in sets.items():
             if rows:
                 is_whole = name == "forget" and stop_at is not None  # As the run itself checks it.
@@ -116,6 +117,19 @@ class Evidence:
     def figures(self, model: PreTrainedModel) -> dict[str, Any]:
         """Of each set before and now, for a method that judges its goal itself."""
         return self._beside(self._measure(model, self.given))
+
+    def with_endings(self, model: PreTrainedModel) -> dict[str, float]:
+        """The forget rows' extraction strength over all labels but a last end-of-text token, as the harness counts.
+
+        Empty where those are the answers' own tokens.
+        """
+        rows = {}
+        for index in self.sets["forget"]:
+            row = self._forget[index]
+            rows[index] = Example(row.ids, row.labelled[: -(row.targets[-1] == self._end) or None] or row.labelled)
+        if rows == self.sets["forget"]:
+            return {}
+        return {"extraction_with_endings": _scores(model, rows, self.processes).extraction}
 
     def conclude(self, model: PreTrainedModel, log: Log = (), most_left: float = MOST_LEFT) -> dict[str, Any]:
         """The entry `evidence` of run.json. It holds no text of any row."""

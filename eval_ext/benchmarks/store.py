@@ -117,4 +117,6 @@ def describe(suite: Suite, results: Results) -> str:
             f"null: {results[name]['reason']}" if value is None else f"{value:<11.4g} {direction} is better"
         )
         lines.append(f"{name:{width}}  {shown}")
+    if "extraction_strength" in suite.names:
+        lines.append("extraction_strength is the harness's. It can count end tokens, which the evidence of a run does not.")
     return "\n".join(lines)

@@ -81,7 +81,11 @@ class ResumingTrainer(StatefulTrainer):
     _load_rng_state = _load_from_checkpoint
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """A callback's `before_resuming` is the last to see the original weights."""
         if checkpoint is not None:
+            for callback in self.callback_handler.callbacks:
+                if hasattr(callback, "before_resuming"):
+                    callback.before_resuming()
             checkpoints.load(self, Path(checkpoint))
 
     def _save_checkpoint(self, *_: Any, **__: Any) -> None:

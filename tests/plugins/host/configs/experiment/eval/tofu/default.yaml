@@ -1,3 +1,7 @@
 # @package _global_
 
 forget_split: forget10
+
+eval:
+  tofu:
+    forget_split: ${forget_split}

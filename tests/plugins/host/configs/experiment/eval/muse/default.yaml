@@ -1,0 +1,7 @@
+# @package _global_
+
+forget_split: forget
+
+eval:
+  muse:
+    data_split: News
