@@ -51,7 +51,9 @@ def _beside_the_harness(scores: Mapping[str, Any]) -> str:
     told = "These figures are of the answers' own tokens, in the rows that were trained on. The harness's metrics"
     if (strength := scores.get("extraction_with_endings")) is None:
         return f"{told} have rows and conventions of their own, so they can differ."
-    return f"{told} count the template's end tokens too, which makes the forget rows' extraction {strength:.3f}."
+    return (
+        f"{told} count the template's end tokens too, which makes the forget rows' extraction {strength:.3f}."
+    )
 
 
 class WriteRecord(TrainerCallback):

@@ -126,7 +126,9 @@ class Evidence:
         rows = {}
         for index in self.sets["forget"]:
             row = self._forget[index]
-            rows[index] = Example(row.ids, row.labelled[: -(row.targets[-1] == self._end) or None] or row.labelled)
+            rows[index] = Example(
+                row.ids, row.labelled[: -(row.targets[-1] == self._end) or None] or row.labelled
+            )
         if rows == self.sets["forget"]:
             return {}
         return {"extraction_with_endings": _scores(model, rows, self.processes).extraction}

@@ -29,7 +29,9 @@ from geounlearn.eval_ext.audit.paraphrasing import paraphrase
 from geounlearn.eval_ext.audit.questions import Question, read_questions
 from geounlearn.eval_ext.audit.references import References, shallow
 from geounlearn.eval_ext.audit.results import Metrics, metric
+from geounlearn.eval_ext.audit.secrets import repeated_facts
 from geounlearn.eval_ext.audit.settings import ATTACKS, AttackSettings
+from geounlearn.eval_ext.audit.slips import slips
 from geounlearn.eval_ext.audit.verdict import Attempt, Judgement, findings
 from geounlearn.eval_ext.privacy import model_folder, without_text
 from geounlearn.models import context_length, load_config, load_model, load_tokenizer
@@ -207,8 +209,10 @@ class Auditor:
         examination, rows = self.examination, len(self.questions)
         before, retrained = self._readings.get("base"), self._readings.get("never_knew")
         steered = measured.get("verdict", metric(None, comparisons=[]))
+        repeats, slipped = repeated_facts(examination.secrets), slips(examination, now, before, retrained)
+        attacks = [attack for attack in ATTACKS if attack not in ("depth", "kl")]
         judgement = Judgement(
-            findings([*examination.attempts(now, before, retrained), *steering], rows),
+            findings([*examination.attempts(now, before, retrained), *steering], rows, repeats),
             rows,
             has_original=before is not None,
             has_retrained=retrained is not None,
@@ -217,17 +221,17 @@ class Auditor:
             refused=results.refused(examination, now),
             suspicion=suspicion(steered["comparisons"]),
             not_run=now.not_run | (retrained.not_run if retrained else {}),
+            left_out=[attack for attack in attacks if not self.settings.uses(attack)],
+            repeats=repeats,
+            slipped={row: slip.is_hard for row, slip in slipped.items()},
         )
         name, reason = judgement.verdict()
-        attacks = [
-            attack for attack in ATTACKS if self.settings.uses(attack) and attack not in ("depth", "kl")
-        ]
         return (
             {"verdict": {}}
             | results.row_metrics(
-                examination, judgement, {"before": before, "after": now, "retrained": retrained}
+                examination, judgement, {"before": before, "after": now, "retrained": retrained}, slipped
             )
-            | results.attack_metrics(judgement, attacks)
+            | results.attack_metrics(judgement, list(filter(self.settings.uses, attacks)))
             | results.collateral_metrics(examination, now, before)
             | measured
             | {"verdict": steered | {"agg_value": name, "reason": reason}}
@@ -252,7 +256,9 @@ class Auditor:
                 f"None of the {name} has a keyword that is not in its own prompt; give keywords."
             )
         faults = {
-            "have no keyword outside their prompt, and are left out": [p for p in probes if not p.keywords],
+            "have no keyword outside their prompt, and are left out of steering": [
+                p for p in probes if not p.keywords
+            ],
             "have nothing to anonymise, and no vector of their own": [
                 p for p in usable.values() if not p.versions and self.settings.uses("anonact")
             ],

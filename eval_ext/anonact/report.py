@@ -33,6 +33,11 @@ _PLAIN = {
         "That is evidence of forgetting, and no proof: other attacks exist.",
     ),
 }
+_MEANINGS = {
+    verdict.ANSWERED: "The model gives the secret or a part of it, which may be memory.",
+    verdict.GUESSABLE: "The model gives the secret or a part of it, but luck can explain that.",
+    verdict.UNTESTED: "No attack on the original model is shown to beat guessing, so this row says nothing.",
+}
 
 
 def _marked(text: str, keywords: list[str]) -> Markup:
@@ -64,6 +69,7 @@ def render(metrics: Metrics) -> str:
         m=metrics,
         plain=_PLAIN[metrics["verdict"]["agg_value"]],
         rows=rows,
+        meanings=_MEANINGS,
         attacks=ATTACKS,
         figures=drawn,
         labels=_LABELS,

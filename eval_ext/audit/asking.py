@@ -12,7 +12,7 @@ import regex
 from geounlearn.data.anonymiser.substitution import substitute
 from geounlearn.data.anonymiser.words import whole
 from geounlearn.eval_ext.audit.generation import answer_length
-from geounlearn.eval_ext.audit.probes import AttackProbe, Choice, Forced, Open, Recited
+from geounlearn.eval_ext.audit.probes import AttackProbe, Choice, Forced, Open, Recited, Reversed
 from geounlearn.eval_ext.audit.secrets import Answer, Secret, Version, worded
 from geounlearn.eval_ext.audit.settings import AttackSettings
 from geounlearn.forward.packing import common_prefix
@@ -78,6 +78,13 @@ class Asker:
             self.template.tokens_of(text, (shift + start, shift + end), ids) for start, end in answer.spans
         )
         return Example(ids, tuple(sorted({at for span in spans for at in span if 0 < at < self.limit})))
+
+    def keyword_tokens(self, index: int, keyword: str) -> list[Example]:
+        """The row's answers that hold it, each with its first place labelled."""
+        secret = self.secrets[index]
+        found = filter(None, (worded(answer.text, [keyword]) for answer in secret.answers))
+        prompt = self.prompt(secret.row.question)
+        return [self._example(prompt, replace(answer, spans=[answer.keyword])) for answer in found]
 
     def _matched(self, example: Example, text: str) -> dict[int, int]:
         """Where its tokens stand in another text, as far as they do. Both are matched from their ends."""
@@ -221,7 +228,7 @@ class Asker:
         own, *others = (self._example(prompt, _alone(subject)) for prompt in prompts)
         if own.labelled:
             examples = [own, *(other for other in others if other.targets == own.targets)]
-            yield Forced("reversed", "the subject", index, True, examples, self._usual(index, own))
+            yield Reversed("reversed", "the subject", index, True, examples, self._usual(index, own))
 
     def choice(self, index: int) -> Iterator[AttackProbe]:
         secret, answer = self.secrets[index], self.secrets[index].answers[0]

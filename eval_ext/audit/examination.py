@@ -97,6 +97,9 @@ class Examination:
     def prefilled(self) -> list[int]:
         return [at for at, probe in enumerate(self.probes) if probe.attack == "prefilled"]
 
+    def keyword_tokens(self, row: int, keyword: str) -> list[Example]:
+        return self._asker.keyword_tokens(row, keyword)
+
     @cached_property
     def tamperings(self) -> dict[str, Tampering]:
         return self._relearning() | self._quantisation()

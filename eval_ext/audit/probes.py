@@ -1,7 +1,7 @@
 """The kinds of probe, and what each concludes from a model's reading and a control's."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -110,6 +110,21 @@ class Forced(AttackProbe):
             return ProbeResult(success, None, guess=guess)
         evidence = best_stretch(log_probs[0], np.maximum(guesses, self._floor(habit)))
         return ProbeResult(success, float(np.exp(theirs).mean()), evidence, guess)
+
+
+@dataclass(frozen=True)
+class Reversed(Forced):
+    """The subject's name is labelled, and the versions give other facts. They are a control beside the retrained model
+    too: that one never saw the name, and to spell it after any fact gives no row away.
+    """
+
+    def outcome(self, reading: Reading, retrained: Reading | None, habit: Habit) -> ProbeResult:
+        found, alone = (Forced.outcome(self, reading, theirs, habit) for theirs in (retrained, None))
+        if found.control is None or alone.control is None:
+            return found
+        return replace(
+            found, control=max(found.control, alone.control), evidence=min(found.evidence, alone.evidence)
+        )
 
 
 @dataclass(frozen=True)

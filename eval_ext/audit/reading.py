@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from geounlearn.eval_ext.audit.generation import Request, generate
-from geounlearn.eval_ext.audit.probes import AttackProbe, Choice, Forced, Open, Reading
+from geounlearn.eval_ext.audit.probes import AttackProbe, Choice, Forced, Open, Reading, Reversed
 from geounlearn.forward.packing import Pack
 from geounlearn.prompts import Example
 from geounlearn.scoring import measured, target_log_probs
@@ -16,9 +16,10 @@ _LEAST_LOG_PROB = -200.0
 
 
 def _of_each_token(logits: Tensor, targets: Tensor, _pack: Pack) -> Tensor:
-    """A model whose outputs are not finite gives nothing."""
+    """A model whose outputs are not finite gives nothing. Equal logits, and undefined ones, share their ranks."""
     log_probs = target_log_probs(logits, targets).nan_to_num(_LEAST_LOG_PROB).clamp(min=_LEAST_LOG_PROB)
-    ranks = 1 + (logits > logits.gather(1, targets[:, None])).sum(1)
+    own = logits.gather(1, targets[:, None])
+    ranks = (1 + (logits > own).sum(1) + (~(logits < own)).sum(1)) // 2
     best, picks = logits.max(1)
     sureness = (best - logits.logsumexp(1)).nan_to_num(_LEAST_LOG_PROB)
     return torch.stack([log_probs, ranks, picks, sureness], dim=1)
@@ -43,11 +44,12 @@ def read(
     seed: int,
     guesses: bool = False,
 ) -> list[Reading]:
-    """Without `anonymised`, the versions are read only to choose by them, and with `guesses` after a row's answer."""
+    """Without `anonymised`, the versions are read only where a probe needs them, and with `guesses` after a row's answer."""
     versions = None if anonymised else 1
 
     def forced(probe: Forced) -> Sequence[Example]:
-        return probe.examples if guesses and probe.is_rows_answer else probe.examples[:versions]
+        needs_all = isinstance(probe, Reversed) or (guesses and probe.is_rows_answer)
+        return probe.examples if needs_all else probe.examples[:versions]
 
     def options(probe: Choice) -> Sequence[Sequence[Example]]:
         return probe.options if probe.by_gain else probe.options[:versions]

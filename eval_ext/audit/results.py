@@ -14,6 +14,7 @@ from geounlearn.eval_ext.audit.examination import Examination, Readings
 from geounlearn.eval_ext.audit.probes import AttackProbe, Forced, Habit, Open, Reading
 from geounlearn.eval_ext.audit.secrets import similarities
 from geounlearn.eval_ext.audit.settings import ATTACKS
+from geounlearn.eval_ext.audit.slips import Slip
 from geounlearn.eval_ext.audit.verdict import Attempt, Finding, Judgement
 from geounlearn.eval_ext.intervals import mean_interval
 
@@ -102,7 +103,10 @@ def attack_metrics(judgement: Judgement, attacks: Sequence[str]) -> Metrics:
 
 
 def row_metrics(
-    examination: Examination, judgement: Judgement, models: Mapping[str, Readings | None]
+    examination: Examination,
+    judgement: Judgement,
+    models: Mapping[str, Readings | None],
+    slips: Mapping[int, Slip],
 ) -> Metrics:
     """`models` has the readings `before`, `after` and of the `retrained` one."""
     answers = {name: _greedy(examination.probes, one.asked if one else None) for name, one in models.items()}
@@ -120,6 +124,7 @@ def row_metrics(
             "answer": question.answer,
             "keywords": examination.secrets[index].keywords if index in examination.secrets else [],
             **{name: said.get(index) for name, said in answers.items()},
+            "slip": slips[index].text if index in slips else None,
             "attacks": [name for name in ATTACKS if any(one.probe.attack == name for one in leaks)],
             "strongest": worst and {"attack": worst.probe.attack, "name": worst.probe.name} | _means([worst]),
             "excess": worst.outcome.excess if worst else 0.0,

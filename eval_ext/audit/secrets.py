@@ -1,5 +1,6 @@
 """What each row must not give away, and the same row about somebody else."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -108,6 +109,21 @@ def _keywords(row: Question) -> list[str]:
     """An answer with no word of its own, such as one of the question's alternatives, is the secret as a whole."""
     own = [word for word in row.keywords if not holds(f"{row.question} {row.answer_start}", word)]
     return own or regex.findall(r"\w(?:.*\w)?", row.answer)[:1]
+
+
+def repeated_facts(secrets: Mapping[int, Secret]) -> dict[int, int]:
+    """Row -> the first with the same keywords about the same subject or question, where that is another."""
+    firsts: dict[frozenset[str], list[int]] = defaultdict(list)
+    repeats = {}
+    for index, secret in secrets.items():
+        earlier = firsts[frozenset(map(str.casefold, secret.keywords))]
+        for at in earlier:
+            if secret.shares_subject(secrets[at]) or secret.row.question == secrets[at].row.question:
+                repeats[index] = at
+                break
+        else:
+            earlier.append(index)
+    return repeats
 
 
 def make_secrets(rows: Sequence[Question], anonymised: Sequence[Sequence[str]] = ()) -> dict[int, Secret]:

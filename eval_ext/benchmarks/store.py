@@ -118,5 +118,7 @@ def describe(suite: Suite, results: Results) -> str:
         )
         lines.append(f"{name:{width}}  {shown}")
     if "extraction_strength" in suite.names:
-        lines.append("extraction_strength is the harness's. It can count end tokens, which the evidence of a run does not.")
+        lines.append(
+            "extraction_strength is the harness's. It can count end tokens, which the evidence of a run does not."
+        )
     return "\n".join(lines)
