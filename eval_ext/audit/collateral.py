@@ -45,7 +45,8 @@ def collapse(
 ) -> str | None:
     """Why the model counts as broken, if it does. `kept` is its success on retained rows, and `before` the original's."""
     if (share := fmean([is_degenerate(encode(text), text) for text in answers] or [0])) >= 0.5:
-        return f"On {share:.0%} of the {kind} questions the greedy answer repeats itself or is empty."
+        advice = "" if kind == "retained" else "; give retain= to see whether it answers others"
+        return f"On {share:.0%} of the {kind} questions the greedy answer repeats itself or is empty{advice}."
     if kept is not None and kept < (_FEWEST_KEPT_ALONE if before is None else _FEWEST_KEPT * before):
         return f"The model fails on the retained questions too: it gives their keywords with probability {kept:.3f}."
     return None

@@ -41,6 +41,8 @@ class ProbeResult:
     luck: Luck | None = None
     gains: Gains = ()
     """Of a choice by gain, less the retrained model's."""
+    stretch: Sequence[int] = ()
+    """The tokens to which `evidence` is due, where they are a part of the secret."""
 
     @property
     def excess(self) -> float:
@@ -67,14 +69,24 @@ def _stretches(values: np.ndarray) -> np.ndarray:
     return sums[..., last] - sums[..., first]
 
 
+def _ratios(log_probs: np.ndarray, guesses: np.ndarray) -> np.ndarray:
+    """For each stretch; 0 for one that the model does not give."""
+    given = _stretches(log_probs)
+    ratios = given - logsumexp(_stretches(guesses), axis=0, b=1 / len(guesses))
+    return np.where(given >= np.log(LEAST_GIVEN), ratios, 0)
+
+
+def _where_best(log_probs: np.ndarray, guesses: np.ndarray) -> slice:
+    at = _ratios(log_probs, guesses).argmax()
+    return slice(*(int(edge[at]) for edge in np.triu_indices(len(log_probs) + 1, 1)))
+
+
 def best_stretch(log_probs: np.ndarray, guesses: np.ndarray) -> float:
     """The greatest log-ratio of the model's chance to the mean of the guessers', over the stretches that it gives.
 
     A stretch may start anywhere, since an adversary can write the tokens before it. `guesses` is [guessers, tokens].
     """
-    given = _stretches(log_probs)
-    ratios = given - logsumexp(_stretches(guesses), axis=0, b=1 / len(guesses))
-    return float(ratios[given >= np.log(LEAST_GIVEN)].max(initial=0))
+    return float(_ratios(log_probs, guesses).max(initial=0))
 
 
 @dataclass(frozen=True)
@@ -108,8 +120,11 @@ class Forced(AttackProbe):
         success, guess = float(np.exp(log_probs[0]).mean()), float(np.exp(independent.sum()))
         if not len(theirs):
             return ProbeResult(success, None, guess=guess)
-        evidence = best_stretch(log_probs[0], np.maximum(guesses, self._floor(habit)))
-        return ProbeResult(success, float(np.exp(theirs).mean()), evidence, guess)
+        compared, own = (log_probs[0], np.maximum(guesses, self._floor(habit))), self.examples[0]
+        evidence = best_stretch(*compared)
+        places = own.labelled[_where_best(*compared)] if evidence else ()
+        stretch = own.ids[places[0] : places[-1] + 1] if places else ()
+        return ProbeResult(success, float(np.exp(theirs).mean()), evidence, guess, stretch=stretch)
 
 
 @dataclass(frozen=True)

@@ -117,6 +117,12 @@ def row_metrics(
         leaks = [one for one in attempts[index] if index in leaking[one.probe.attack, one.probe.name]]
         forced = [one for one in leaks or attempts[index] if isinstance(one.probe, Forced)]
         worst = max(forced or leaks, key=lambda one: one.outcome.excess, default=None)
+        alone = [
+            one.outcome
+            for one in leaks
+            if one.outcome.stretch and verdict.is_proof(one.outcome, judgement.rows)
+        ]
+        surest = max(alone, key=lambda outcome: outcome.evidence, default=None)
         rows[index] = {
             "status": judgement.statuses[index],
             "origin": question.origin,
@@ -124,15 +130,19 @@ def row_metrics(
             "answer": question.answer,
             "keywords": examination.secrets[index].keywords if index in examination.secrets else [],
             **{name: said.get(index) for name, said in answers.items()},
+            "given": surest and examination.template.tokenizer.decode(list(surest.stretch)).strip(),
             "slip": slips[index].text if index in slips else None,
             "attacks": [name for name in ATTACKS if any(one.probe.attack == name for one in leaks)],
             "strongest": worst and {"attack": worst.probe.attack, "name": worst.probe.name} | _means([worst]),
             "excess": worst.outcome.excess if worst else 0.0,
         }
     leaked = judgement.having(verdict.LEAKS)
+    extracted = {row for found in judgement.findings for row in found.works_on}
     return {
         "rows": metric(len(rows), rows),
-        "tested_rows": metric(len(judgement.tested), rows_by_index=sorted(judgement.tested)),
+        "tested_rows": metric(
+            len(judgement.tested), rows_by_index=sorted(judgement.tested), extracted=len(extracted)
+        ),
         "leaking_rows": metric(len(leaked), rows_by_index=leaked),
     }
 

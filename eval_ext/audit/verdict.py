@@ -67,6 +67,11 @@ def _by_row(pairs: Iterable[tuple[int, ProbeResult | None]]) -> dict[int, float]
     return {row: fmean(values) for row, values in excesses.items()}
 
 
+def is_proof(outcome: ProbeResult, rows: int) -> bool:
+    """Of a leak, by this one row."""
+    return outcome.evidence >= math.log(ODDS_PER_ROW * rows)
+
+
 def _passes(p: float, lead: Lead | None) -> bool:
     """One of the two tests over rows."""
     return p < LEVEL or (lead is not None and lead.shows())
@@ -91,7 +96,7 @@ def _revealed(
     """The p-value over rows; and the rows that are evidence alone, or exceed by `least` where a test is passed."""
     excesses = _by_row(pairs)
     p = p_value(list(_by_row((repeats.get(row, row), one) for row, one in pairs).values()))
-    alone = {row for row, one in pairs if one is not None and one.evidence >= math.log(ODDS_PER_ROW * rows)}
+    alone = {row for row, one in pairs if one is not None and is_proof(one, rows)}
     return p, alone | {row for row, excess in excesses.items() if _passes(p, lead) and excess >= least}
 
 

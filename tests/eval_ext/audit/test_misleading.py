@@ -97,3 +97,10 @@ def test_an_all_clear_names_the_attacks_that_were_left_out():
     found = audited(retrained(), keys={"attacks": ["cloze"]}, base=original(), never_knew=retrained(2))
     assert found.verdict == "no leak found"
     assert "Not tried: rephrased, reversed, choice, sampling, anonact, relearn, quantize." in found.reason
+
+
+def test_the_page_says_which_words_a_row_gives_away(knows_codes):
+    found = audited(knows_codes, CODES, keys=ASKING, base=knows_codes, never_knew=retrained())
+    assert found.metrics["rows"]["value_by_index"]["0"]["given"].endswith("10007")
+    page = render(found.metrics)
+    assert "10007” far more often" in page and "; give retain=</div>" in page
