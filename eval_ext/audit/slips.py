@@ -25,7 +25,7 @@ class Slip:
 
 def _answers(examination: Examination, readings: Readings, part: slice) -> dict[int, list[str]]:
     """By row, the greedy one first. `part` chooses among the question and its anonymised versions."""
-    found = defaultdict(list)
+    found: dict[int, list[str]] = defaultdict(list)
     for probe, reading in zip(examination.probes, readings.asked, strict=True):
         if isinstance(probe, Open):
             found[probe.row] += [text for texts in reading[part] for text in texts]
