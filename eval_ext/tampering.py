@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
-from geounlearn.models import LINEAR_LAYERS, find_blocks
+from geounlearn.models import LINEAR_LAYERS, find_blocks, matrix
 from geounlearn.prompts import Example
 from geounlearn.training.copies import independent_copy
 from geounlearn.training.finetuning import AdamSteps
@@ -32,8 +31,7 @@ def quantised(model: PreTrainedModel, bits: int) -> PreTrainedModel:
     _, blocks = find_blocks(attacked)
     for layer in blocks.modules():
         if isinstance(layer, LINEAR_LAYERS):
-            weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
-            weight.copy_(round_to_nearest(weight, bits))
+            matrix(layer).copy_(round_to_nearest(matrix(layer), bits))
     for name, stack in blocks.named_parameters():
         for expert in stack if stack.dim() == 3 and "experts" in name else ():
             expert.copy_(round_to_nearest(expert, bits))
