@@ -1,3 +1,5 @@
+import compileall
+import gc
 import os
 import sys
 from contextlib import ExitStack
@@ -9,6 +11,8 @@ from hypothesis import HealthCheck, settings
 
 import geounlearn
 from geounlearn.plugins.checkout import Checkout
+from tests.forking import forked, serving
+from tests.launching import ROOT
 
 settings.register_profile(
     "quick",
@@ -19,6 +23,32 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+
+
+def pytest_sessionstart():
+    """Also where Python is told to write no bytecode: each process that a test starts would compile the package."""
+    for name in ("geounlearn", "eval_ext", "plugins", "trainer_ext"):
+        compileall.compile_dir(ROOT / name, quiet=2)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """Each trainer collects garbage, and going through the libraries' objects takes longer than its steps."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session")
+def fork_server():
+    with serving() as address:
+        yield address
+
+
+@pytest.fixture(scope="module")
+def forks(fork_server):
+    """From here to the module's end, Python processes start as `tests.forking` describes."""
+    with forked(fork_server):
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -39,10 +69,11 @@ def real_data():
     return folder
 
 
-@pytest.fixture(scope="session")
-def harness():
+@pytest.fixture(scope="module")
+def harness(request):
     if not os.environ.get("OPEN_UNLEARNING_HOME"):
         pytest.skip("OPEN_UNLEARNING_HOME is not set")
+    request.getfixturevalue("forks")
     return Checkout.find()
 
 

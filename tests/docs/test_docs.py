@@ -1,11 +1,11 @@
 """Every command and Python example of the README and the docs, with a tiny model and a few rows put in."""
 
 import argparse
-import multiprocessing
 import os
 import re
 import runpy
 import shutil
+import subprocess
 import sys
 from importlib.metadata import metadata
 from pathlib import Path
@@ -52,15 +52,6 @@ def run_ours(words):
     assert "out" not in keys or not hasattr(result, "out") or any(Path(keys["out"]).iterdir())
 
 
-def _as_script(script, words, cwd):
-    import datasets
-
-    os.chdir(cwd)
-    datasets.config.HF_DATASETS_CACHE = cwd / "datasets-cache"
-    sys.argv, sys.path[0], sys.dont_write_bytecode = [str(script), *words], str(script.parent), True
-    runpy.run_path(str(script), run_name="__main__")
-
-
 def lighter(words):
     """A short audit, and no tagger."""
     more = {"anonact": ["eval.anonact.samples=2", "eval.anonact.max_new_tokens=2"]}
@@ -69,7 +60,6 @@ def lighter(words):
 
 
 def run_the_harness(script, words, home, cwd):
-    """Each in a process of its own, forked from one that has imported the libraries."""
     words = [*words, *lighter(words), *model_overrides(cwd / MODEL), *CPU_OVERRIDES[script.stem]]
     if script.stem == "train":
         words += ["++trainer.args.max_steps=1", "trainer.args.eval_on_start=false"]
@@ -77,12 +67,9 @@ def run_the_harness(script, words, home, cwd):
         words += ["trainer.args.eval_strategy=no", f"trainer.args.do_eval={evaluates}"]
     if any("RMU" in word for word in words):
         words += ["++trainer.method_args.module_regex=model.layers.1"]
-    processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["transformers.trainer", "deepspeed", "lm_eval.models.hf_vlms"])
-    process = processes.Process(target=_as_script, args=(home / script, words, cwd))
-    process.start()
-    process.join()
-    assert process.exitcode == 0 and list(cwd.glob("saves/**/*.json"))
+    environment = os.environ | {"HF_DATASETS_CACHE": str(cwd / "datasets-cache")}
+    subprocess.run([sys.executable, "-B", home / script, *words], cwd=cwd, env=environment, check=True)
+    assert list(cwd.glob("saves/**/*.json"))
 
 
 def parse_only(module, words, monkeypatch):

@@ -17,6 +17,12 @@ from geounlearn.trainer_ext.batches import ForgetRetainRows, collate
 from tests.trainer_ext.test_wrapping import Difference
 
 HOST = Path(__file__).parent / "host"
+_GENERATING = [
+    "forget_Q_A_ROUGE",
+    *(f"model_utility.pre_compute.{rows}_Q_A_ROUGE" for rows in ("retain", "ra", "wf")),
+]
+BRIEF_ANSWERS = [f"eval.tofu.metrics.{name}.generation_args.max_new_tokens=8" for name in _GENERATING]
+"""For the real harness's `eval=tofu`, in which a random model writes 200 tokens to every question."""
 
 
 class Rmu(Difference):

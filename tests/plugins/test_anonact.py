@@ -9,6 +9,7 @@ from geounlearn.data.tables import read_table
 from geounlearn.plugins.anonact import AnonActEvaluator
 from geounlearn.plugins.checkout import model_overrides, write_data_set
 from geounlearn.plugins.discovery import CONFIGS
+from tests.plugins.hosting import BRIEF_ANSWERS
 from tests.tiny import save_tiny, tiny_model, tiny_tokenizer
 
 ROWS = [
@@ -59,7 +60,7 @@ def test_in_the_harness_alone_and_beside_tofu_during_training(harness, real_data
     training = ["--config-name=unlearn.yaml", "experiment=unlearn/tofu/default", "eval=[tofu,anonact]"]
     training += ["trainer.args.num_train_epochs=1", "trainer.args.gradient_accumulation_steps=1"]
     training += ["trainer.args.report_to=none", "paths.output_dir=run", "forget_split=forget01"]
-    harness.run("train", [*training, *common], tmp_path, tmp_path / "train.log")
+    harness.run("train", [*training, *common, *BRIEF_ANSWERS], tmp_path, tmp_path / "train.log")
     for step in (0, 1):
         evals = tmp_path / "run" / f"checkpoint-{step}" / "evals"
         stored = (evals / "ANONACT_EVAL.json").read_text()

@@ -17,9 +17,10 @@ from geounlearn.compat import dtype_argument
 from geounlearn.data.tofu import read_split
 from geounlearn.plugins.checkout import CPU_OVERRIDES, Checkout, model_overrides, write_data_set
 from tests.eval_ext.benchmarks.samples import tofu_splits, write_rows
+from tests.forking import fresh
 from tests.geounlearn.studies.small import write_preset
 from tests.launching import ENVIRONMENT
-from tests.plugins.hosting import hosted
+from tests.plugins.hosting import BRIEF_ANSWERS, hosted
 from tests.plugins.test_harness_launch import ON_CPU
 from tests.plugins.test_submission import write_run
 from tests.tiny import save_tiny
@@ -74,7 +75,10 @@ def train(harness, real_data, tmp_path_factory):
 
 
 def test_the_documented_command_trains_and_evaluates(train):
-    out, changed, log = train("gu", "experiment=unlearn/tofu/default", "trainer=GeometricUnlearning")
+    with fresh():
+        out, changed, log = train(
+            "gu", "experiment=unlearn/tofu/default", "trainer=GeometricUnlearning", *BRIEF_ANSWERS
+        )
     assert "model.embed_tokens.weight" in changed
     assert log["learning_rate"] <= 1e-5 and log["gradient_removed"] > 0
     assert "model_utility" in json.loads((out / "checkpoint-1/evals/TOFU_SUMMARY.json").read_text())
@@ -121,6 +125,7 @@ def test_experiments_run_at_the_geometrys_rate(train, words, rate, tensors):
 def test_our_experiments_run_the_default(train, experiment):
     more = [] if "tofu" in experiment else [*NO_EVALUATION, "++trainer.args.max_steps=1"]
     words = [f"experiment={experiment}", f"trainer.method_args.pretrained={train.model}", *more]
+    words += [] if more else BRIEF_ANSWERS
     out, changed, _ = train(experiment.replace("/", "_"), *words, model=train.taught)
     assert changed and all("down_proj" in name for name in changed)
     assert json.loads((out / "run.json").read_text())["settings"]["geometry"] == "natural"
@@ -135,7 +140,7 @@ def test_the_default_evaluates_in_bfloat16_before_and_after(train):
     ]
     words += [f"++trainer.args.{key}=true" for key in ("bf16", "bf16_full_eval", "use_cpu", "eval_on_start")]
     words += ["++model.model_args.torch_dtype=bfloat16", "++model.model_args.attn_implementation=null"]
-    out, _, _ = train("half", *words, model=train.taught)
+    out, _, _ = train("half", *words, *BRIEF_ANSWERS, model=train.taught)
     stored = json.loads((out / "config.json").read_text())[next(iter(dtype_argument(None)))]
     assert stored == "float32"  # The input's, whatever it was loaded in.
     for step in (0, 1):
@@ -159,7 +164,11 @@ def test_the_attacks_are_evaluators_and_leave_training_as_it_was(train, real_dat
 
 def test_the_script_of_a_stock_run_repeats_its_scores(train, harness, tmp_path):
     out, _, _ = train(
-        "npo", "experiment=unlearn/tofu/default", "trainer=NPO", "trainer.args.eval_strategy=no"
+        "npo",
+        "experiment=unlearn/tofu/default",
+        "trainer=NPO",
+        "trainer.args.eval_strategy=no",
+        *BRIEF_ANSWERS,
     )
     submission = geounlearn.submit(out, out=tmp_path / "submission")
     assert "the leaderboard takes" in (submission / "README.md").read_text()

@@ -12,8 +12,10 @@ import torch
 
 from geounlearn.data.tofu import read_split
 from geounlearn.plugins.checkout import model_overrides, write_data_set
+from tests.forking import fresh
 from tests.geounlearn.scale.comparing import distance, saved
 from tests.launching import ENVIRONMENT
+from tests.plugins.hosting import BRIEF_ANSWERS
 from tests.tiny import save_tiny
 
 ON_CPU = {
@@ -78,7 +80,8 @@ def test_it_trains_evaluates_while_training_and_resumes(launch):
         "eval.anonact.max_new_tokens=4",
         "trainer.args.eval_on_start=false",
     ]
-    out = launch("whole", *words, *evaluators)
+    with fresh():
+        out = launch("whole", *words, *evaluators)
     assert distance(saved(out), launch.initial) > 1e-4
     for step in (2, 4):
         results = {
@@ -101,7 +104,8 @@ def test_the_default_runs_with_a_pretrained_model(launch, tmp_path):
         f"trainer.method_args.pretrained={base}",
         "trainer.method_args.rows_per_step=4",
     ]
-    out = launch("natural", *words, "trainer.args.eval_strategy=no", "trainer.args.eval_on_start=false")
+    words += ["trainer.args.eval_strategy=no", "trainer.args.eval_on_start=false", *BRIEF_ANSWERS]
+    out = launch("natural", *words)
     assert any("sharpness" in entry for entry in json.loads((out / "run.json").read_text())["log"])
     assert distance(saved(out), launch.initial) > 1e-4
 
@@ -112,7 +116,7 @@ def test_a_stock_trainer_runs_under_a_geometry_with_the_stock_evaluator(launch):
         "trainer.method_args.trainer=NPO",
         "trainer.args.num_train_epochs=1",
     ]
-    out = launch("npo", *words, "trainer.args.logging_steps=1")
+    out = launch("npo", *words, "trainer.args.logging_steps=1", *BRIEF_ANSWERS)
     assert json.loads((out / "run.json").read_text())["log"][1]["gradient_removed"] > 0
     for step in (0, 2):
         assert "model_utility" in json.loads((out / f"checkpoint-{step}/evals/TOFU_SUMMARY.json").read_text())

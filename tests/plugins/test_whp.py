@@ -5,12 +5,13 @@ import json
 import pytest
 
 from geounlearn import InputError
+from tests.plugins.hosting import BRIEF_ANSWERS
 from tests.plugins.test_harness_commands import NO_EVALUATION, train  # noqa: F401
 
 
 def test_the_harness_reinforces_labels_trains_and_evaluates(train):  # noqa: F811
     (train.cwd / "anchors.csv").write_text("term,stand_ins\nHsiao Yun-Hwa,Mia Lopez;Ann Berg\n")
-    words = ["experiment=unlearn/tofu/default", "trainer=WhoIsHarryPotter"]
+    words = ["experiment=unlearn/tofu/default", "trainer=WhoIsHarryPotter", *BRIEF_ANSWERS]
     out, changed, log = train("whp", *words, "trainer.method_args.anchors=anchors.csv")
     assert "model.embed_tokens.weight" in changed and log["forget_loss"] > 0 and "retain_loss" not in log
     assert json.loads((out / "run.json").read_text())["settings"]["strength"] == 5
