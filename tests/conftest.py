@@ -31,11 +31,15 @@ def pytest_sessionstart():
         compileall.compile_dir(ROOT / name, quiet=2)
 
 
-@pytest.fixture(scope="module", autouse=True)
-def quick_collections():
+def pytest_runtest_setup():
     """Each trainer collects garbage, and going through the libraries' objects takes longer than its steps."""
     gc.collect()
     gc.freeze()
+
+
+def pytest_unconfigure():
+    """Or Triton reports what was frozen as leaked."""
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="session")

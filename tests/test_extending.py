@@ -107,6 +107,7 @@ def test_a_metric_stands_beside_ours_and_is_never_reused_after_its_settings_chan
     )
 
 
+@pytest.mark.usefixtures("forks")
 def test_all_four_reach_a_studys_workers_and_its_commands_repeat_them(tmp_path, caplog, monkeypatch):
     methods = [{"objective": "floored", "geometry": "tangent", "lr": 1e-2, "floor": 0.01, "strength": 0.5}]
     given = {

@@ -2,8 +2,9 @@
 
 Within `forked`, `python script.py` and `python -m module` do so, whoever starts them: a test, our code, a shell
 script or torchrun. They get their own arguments, variables, folder, streams and seeds, and import geounlearn and the
-harness themselves. They share the seed of `hash`, and what libraries read from variables on import. A test
-that depends on either, or on the order of imports, must start its processes within `fresh`.
+harness themselves. They share the seed of `hash` and what libraries read from variables on import, and
+their ids are not those that their parents see. A test that depends on one of these, or on the order of imports,
+must start its processes within `fresh`.
 """
 
 import os

@@ -1,6 +1,8 @@
 """Imports the libraries, and forks for each process that `site/sitecustomize.py` hands over. It ends with its input."""
 
+import atexit
 import gc
+import io
 import json
 import os
 import runpy
@@ -9,6 +11,7 @@ import signal
 import socket
 import sys
 import threading
+import traceback
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
@@ -21,6 +24,7 @@ from hydra._internal.hydra import Hydra
 LIBRARIES = [
     "accelerate.commands.launch",
     "deepspeed",
+    "deepspeed.runtime.zero.muon.muon_optimizer",  # It imports torch's compiler.
     "faker",
     "matplotlib.figure",
     "peft",
@@ -39,7 +43,8 @@ def supervise(connection, worker):
     def end_with_the_client():
         with suppress(OSError):
             connection.recv(1)
-        os.kill(worker, signal.SIGTERM)
+        with suppress(ProcessLookupError):
+            os.kill(worker, signal.SIGTERM)
 
     threading.Thread(target=end_with_the_client, daemon=True).start()
     code = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
@@ -71,6 +76,12 @@ def serve(listener):
 
 
 def run(words, path, variables, cwd, dont_write_bytecode):
+    # The server's own stream objects remember whether their files could seek.
+    sys.stdin = io.TextIOWrapper(io.BufferedReader(io.FileIO(0, closefd=False)))
+    sys.stdout, sys.stderr = (
+        io.TextIOWrapper(io.FileIO(number, "w", closefd=False), errors=errors, write_through=True)
+        for number, errors in [(1, "strict"), (2, "backslashreplace")]
+    )
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(variables)
@@ -88,6 +99,20 @@ def run(words, path, variables, cwd, dont_write_bytecode):
         runpy.run_path(str(Path(words[0]).absolute()), run_name="__main__")
 
 
+def status(order):
+    try:
+        run(**order)
+    except SystemExit as exit:
+        if isinstance(exit.code, int | None):
+            return exit.code or 0
+        print(exit.code, file=sys.stderr)
+    except BaseException:
+        traceback.print_exc()
+    else:
+        return 0
+    return 1
+
+
 if __name__ == "__main__":
     for name in LIBRARIES + OF_THE_HARNESS * ("OPEN_UNLEARNING_HOME" in os.environ):
         with suppress(ImportError):
@@ -95,4 +120,9 @@ if __name__ == "__main__":
     # Hydra composes the whole config once more to read `hydra.mode`, which no config here sets.
     Hydra.get_mode = lambda *_, **__: None
     gc.freeze()
-    run(**serve(socket.socket(fileno=int(sys.argv[1]))))
+    code = status(serve(socket.socket(fileno=int(sys.argv[1]))))
+    # As Python ends, but without taking the libraries apart, which is slow and makes Triton report leaks.
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    gc.collect()
+    os._exit(code)

@@ -30,6 +30,7 @@ def test_hydra_reads_quoted_text_back(text):
     assert OverridesParser.create().parse_override(f"key={quoted(text)}").value() == text
 
 
+@pytest.mark.usefixtures("forks")
 def test_a_forks_trainer_is_found_checked_and_run_as_it_is_or_under_a_geometry():
     theirs = survey(Checkout.find(HOST), ["Difference"])["trainers"]["Difference"]
     assert theirs["keys"] == ["weight"]

@@ -197,7 +197,8 @@ def run(case, out, device="cpu", parallel=None):
 
 if __name__ == "__main__":
     out, device, *backends = sys.argv[1:]
-    gc.freeze()  # Each trainer collects garbage, which after these imports takes longer than its steps.
     for backend in backends:
         for name, case in CASES.items():
+            gc.collect()
+            gc.freeze()  # Each trainer collects garbage, and the libraries' objects take longer than its steps.
             run(case, Path(out, backend, name), device, backend)

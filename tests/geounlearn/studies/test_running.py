@@ -1,6 +1,7 @@
 """What a study needs, where its trials run and log, and what it submits."""
 
 import json
+import os
 import shlex
 import subprocess
 from pathlib import Path
@@ -73,8 +74,10 @@ def test_workers_get_gpus_of_their_own(monkeypatch):
     assert [share(index, 2, 2)["CUDA_VISIBLE_DEVICES"] for index in (0, 1)] == ["4,5", "6,7"]
 
 
+@pytest.mark.usefixtures("forks")
 def test_a_trial_on_two_processes_gives_the_scores_of_one(finetuned, done, tmp_path, monkeypatch):
-    for name, value in (ENVIRONMENT | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}).items():
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+    for name, value in (ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": ""}).items():
         monkeypatch.setenv(name, value)
     result = geounlearn.study(
         **finetuned, geometries="none", attacks="quantize", gpus_per_trial=2, out=tmp_path

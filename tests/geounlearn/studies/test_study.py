@@ -197,7 +197,9 @@ def test_bad_settings_are_refused_before_anything_is_written(preset, tmp_path, c
 @pytest.mark.parametrize(
     "staff", [{"workers": 2}, {"launcher": ["submitit_local", "timeout_min=5"]}], ids=["local", "submitit"]
 )
-def test_other_processes_give_the_same_results(preset, done, tmp_path, staff):
+def test_other_processes_give_the_same_results(preset, done, tmp_path, staff, request):
+    if "workers" in staff:  # submitit names a job by the id of the process that it starts.
+        request.getfixturevalue("forks")
     out = shutil.copytree(done.out, tmp_path / "it's, here")
     for name in NAMES[:2]:
         shutil.rmtree(out / "runs" / f"{name}-seed0")
