@@ -151,20 +151,26 @@ def test_each_evaluation_during_training_gets_its_own_scores(harness, work, tmp_
     assert history[0]["forget_Q_A_Prob"] == summary["forget_Q_A_Prob"]
 
 
+@pytest.fixture(scope="module")
+def manager(harness):
+    """It reads the file of every task that lm-eval has."""
+    from lm_eval.tasks import TaskManager
+
+    return TaskManager()
+
+
 @pytest.mark.parametrize(
     ("ours", "task"), [("wmdp_cyber/acc", "wmdp_cyber"), ("mmlu/acc", "mmlu_high_school_geography")]
 )
-def test_four_choice_accuracy_is_lm_evals(work, real_data, tmp_path, ours, task):
+def test_four_choice_accuracy_is_lm_evals(work, manager, real_data, tmp_path, ours, task):
     import lm_eval
     from lm_eval.models.huggingface import HFLM
-    from lm_eval.tasks import TaskManager
 
     rows = real_data / "mmlu/high_school_geography_test.jsonl"
     for name in ("wmdp-cyber.jsonl", rows.name):
         (tmp_path / name).symlink_to(rows)
     local = {"dataset_path": "json", "dataset_name": None, "fewshot_split": None}
     local["dataset_kwargs"] = {"data_files": {"test": str(rows)}, "cache_dir": str(tmp_path / "cache")}
-    manager = TaskManager()
     model = HFLM(str(work / "model"), device="cpu", batch_size=16)
     theirs = lm_eval.evaluate(model, manager.load_config({"task": task, **local}), bootstrap_iters=0)
     starts = model.add_bos_token is not False  # Its default, which differs between its releases.
