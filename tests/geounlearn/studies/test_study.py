@@ -18,6 +18,7 @@ from geounlearn.studies.preset_files import load_preset
 from geounlearn.studies.run.local import Local
 from geounlearn.studies.splits import make_splits
 from geounlearn.studies.trials import reported_trials, searches
+from tests.forking import forked
 from tests.geounlearn.studies.small import METHODS, write_preset
 from tests.tiny import tiny_model, tiny_tokenizer
 from tests.trainer_ext.running import weights
@@ -197,13 +198,13 @@ def test_bad_settings_are_refused_before_anything_is_written(preset, tmp_path, c
 @pytest.mark.parametrize(
     "staff", [{"workers": 2}, {"launcher": ["submitit_local", "timeout_min=5"]}], ids=["local", "submitit"]
 )
-def test_other_processes_give_the_same_results(preset, done, tmp_path, staff, request):
-    if "workers" in staff:  # submitit names a job by the id of the process that it starts.
-        request.getfixturevalue("forks")
+def test_other_processes_give_the_same_results(preset, done, tmp_path, staff, fork_server):
     out = shutil.copytree(done.out, tmp_path / "it's, here")
     for name in NAMES[:2]:
         shutil.rmtree(out / "runs" / f"{name}-seed0")
-    result = geounlearn.study(preset, keep="wga-activation", out=out, **staff)
+    # submitit names a job by the id of the process that it starts.
+    with forked(fork_server if "workers" in staff else None):
+        result = geounlearn.study(preset, keep="wga-activation", out=out, **staff)
     assert (out / "pending.json").exists() and not result.failed
     same = ["method", "epoch", "forget_probability"]
     pd.testing.assert_frame_equal(result.frontier[same], done.frontier[same], atol=1e-3)
