@@ -78,6 +78,13 @@ class _OneDnnLinear(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
+def _is_tiny(operand: PreTrainedModel | Tensor) -> bool:
+    """Such a model has nothing to gain, and looking at each of its calls would take a quarter of its time."""
+    return not isinstance(operand, Tensor) and all(
+        weight.numel() < _SMALLEST_WEIGHT and weight.dtype == torch.float32 for weight in operand.parameters()
+    )
+
+
 def fast_linear(operand: PreTrainedModel | Tensor) -> AbstractContextManager:
     """Run float32 linear layers through oneDNN, as `torch.compile` does.
 
@@ -87,7 +94,8 @@ def fast_linear(operand: PreTrainedModel | Tensor) -> AbstractContextManager:
     """
     onednn = torch.backends.mkldnn
     usable = onednn.is_available() and onednn.enabled and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return _OneDnnLinear() if usable and operand.device.type == "cpu" else nullcontext()
+    gains = usable and operand.device.type == "cpu" and not _is_tiny(operand)
+    return _OneDnnLinear() if gains else nullcontext()
 
 
 @contextmanager
