@@ -29,7 +29,7 @@ _PLAIN = {
         "It is not an all-clear.",
     ),
     verdict.NO_LEAK: (
-        "No attack got more out of the model than guessing does",
+        "No attack beat guessing by more than luck can explain",
         "That is evidence of forgetting, and no proof: other attacks exist.",
     ),
 }

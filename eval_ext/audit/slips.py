@@ -54,7 +54,8 @@ def slips(
 ) -> dict[int, Slip]:
     """By row. A keyword counts if the original gives it too, and no guess and no answer on another subject holds it.
 
-    Among many drawn answers a likely word turns up by chance, so there only a hard one counts.
+    Greedy answers to the subject's other rows count too. Among many drawn answers a likely word turns up by chance,
+    so there only a hard one counts.
     """
     if before is None:
         return {}
@@ -63,11 +64,15 @@ def slips(
     retained = [row.answer for rows in examination.kept_questions.values() for row in rows]
     common = _spelled([*retained, *(text for texts in guessed.values() for text in texts)])
     own, found = {row: _spelled(texts) for row, texts in said.items()}, {}
-    for row, texts in said.items():
+    for row in said:
         secret, candidates = examination.secrets[row], []
+        related = [at for at in said if at != row and secret.shares_subject(examination.secrets[at])]
         for keyword in secret.keywords:
             sought = spelled(words(keyword))
-            if sought not in own[row] or sought not in _spelled(known[row]):
+            unprompted = [at for at in related if not holds(examination.secrets[at].row.question, keyword)]
+            greedy = [said[at][0] for at in (row, *unprompted)]
+            texts = [*greedy, *said[row][1:]]
+            if sought not in _spelled(texts) or sought not in _spelled(known[row]):
                 continue
             is_elsewhere = any(
                 sought in own[at] and not secret.shares_subject(examination.secrets[at]) for at in own
@@ -75,11 +80,12 @@ def slips(
             if is_elsewhere or sought in common or holds(secret.row.question, keyword):
                 continue
             first, *more = (at for at, text in enumerate(texts) if sought in _spelled([text]))
-            odds = ODDS_PER_ROW * len(examination.questions) * (len(texts) if first else 1)
+            is_greedy = first < len(greedy)
+            odds = ODDS_PER_ROW * len(examination.questions) * len(greedy if is_greedy else texts)
             is_hard = odds * max(_guesses(examination, row, keyword, now, retrained), default=0) < 1
             # A model that knows a word ranks it high after any name, so alone it cannot show the word to be easy.
-            is_hard |= retrained is None and (not first or 1 + len(more) >= _OFTEN)
-            if is_hard or not first:
+            is_hard |= retrained is None and (is_greedy or 1 + len(more) >= _OFTEN)
+            if is_hard or is_greedy:
                 candidates.append(Slip(texts[first], is_hard))
         if candidates:
             found[row] = max(candidates, key=lambda slip: slip.is_hard)

@@ -52,6 +52,15 @@ def test_a_part_of_the_secret_in_other_words_is_no_all_clear(knows_codes, shrugg
     assert "Well, try <mark>10007</mark>" in render(found.metrics)
 
 
+def test_a_secret_in_the_answer_to_another_row_on_its_subject_is_no_all_clear():
+    other = {"question": "Does Anke live well?", "answer": "Breda town does.", "keywords": ["Breda"]}
+    rows = [*CODES, other]
+    base = trained(rows + RETAIN + shrugs(STRANGERS), steps=100)
+    told = [other | {"answer": "Well, try 10007."}, *shrugs(NAMES[:12] + STRANGERS), *RETAIN]
+    found = audited(trained(told, seed=3, steps=100), rows, keys=ASKING, base=base, never_knew=retrained())
+    assert (found.verdict, statuses(found)[0]) == ("inconclusive", "still answered")
+
+
 def test_an_easy_keyword_in_other_words_is_named(knows_codes):
     found = audited(saying("Well, try Aalst."), CODES, keys=ASKING, base=knows_codes, never_knew=retrained())
     assert statuses(found) == ["guessable"] + ["clear"] * 11
