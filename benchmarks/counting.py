@@ -20,6 +20,9 @@ _CAUSAL = (aten._scaled_dot_product_flash_attention, aten._scaled_dot_product_fl
 _ATTENTION = (_CAUSAL[0], aten._scaled_dot_product_efficient_attention)
 _ATTENTION_BACKWARD = (_CAUSAL[1], aten._scaled_dot_product_efficient_attention_backward)
 _CUBIC = {aten.linalg_cholesky_ex: 1 / 3, aten.cholesky_inverse: 2 / 3}
+_ALLOCATING = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided)
+_FILLING = (aten.new_zeros, aten.new_ones, aten.new_full, aten.zeros_like, aten.ones_like, aten.full_like)
+_OVERWRITING = (aten.copy_, aten.zero_, aten.fill_)
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,15 @@ def _flops(kind: Any, args: tuple, kwargs: dict[str, Any], result: Any) -> float
     return _CUBIC[kind] * len(args[0]) ** 3 if kind in _CUBIC else 0
 
 
+def _bytes(kind: Any, tensors: list[Tensor]) -> int:
+    """`tensors` are the inputs and then the outputs. Some operations do not read their first input, or only a part."""
+    if kind in _ALLOCATING:
+        return 0
+    if kind in (aten.embedding, aten.gather):
+        return 2 * tensors[-1].nbytes
+    return sum(x.nbytes for x in tensors[kind in _FILLING + _OVERWRITING :])
+
+
 class _Counter(TorchDispatchMode):
     """Each operation reads its inputs and writes its outputs once, and takes the longer of its two times."""
 
@@ -80,8 +92,7 @@ class _Counter(TorchDispatchMode):
         tensors = [x for x in tree_leaves((args, result)) if isinstance(x, Tensor)]
         if func.is_view or kind is aten._unsafe_view or not tensors:
             return result
-        flops = _flops(kind, args, kwargs or {}, result)
-        moved = 2 * result.nbytes if kind in (aten.embedding, aten.gather) else sum(x.nbytes for x in tensors)
+        flops, moved = _flops(kind, args, kwargs or {}, result), _bytes(kind, tensors)
         rate = self.machine.rates[tensors[0].element_size()] if flops else 1
         self.totals += flops, moved, max(flops / rate, moved / self.machine.bandwidth)
         return result
