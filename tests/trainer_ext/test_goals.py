@@ -36,7 +36,7 @@ def test_a_token_that_the_retain_rows_or_its_own_row_predict_is_likely():
 
 def test_a_token_gets_the_log_odds_of_the_logit_at_its_rank():
     model, rows = tiny_model(), [*FORGET, RETAIN[0]]
-    trigrams, goals = Trigrams(RETAIN * 3, 384), ranked_goals(model, rows, RETAIN * 3)
+    goals = ranked_goals(model, rows, trigrams := Trigrams(RETAIN * 3, 384))
     assert goals[-1].wanted[2:].isinf().all() and goals[0].wanted.isfinite().any()
     for row, goal in zip(rows, goals, strict=True):
         each = zip(
@@ -85,5 +85,5 @@ def test_a_budget_of_tokens_does_not_count_a_common_prompt():
 def test_no_row_is_to_become_less_likely_than_blind_guessing_makes_it():
     model = tiny_model()
     model.get_output_embeddings().weight.data *= 100
-    for goal in ranked_goals(model, FORGET, RETAIN):
+    for goal in ranked_goals(model, FORGET, Trigrams(RETAIN, 384)):
         assert token_loss([0.8 * goal.wanted]) == pytest.approx(math.log(384), rel=0.05)

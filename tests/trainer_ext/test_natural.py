@@ -186,7 +186,7 @@ def test_the_trainers_arguments_and_dropout_do_not_change_the_result(taught):
 
 
 def test_with_a_pretrained_model_the_level_is_the_sharpened_teachers(taught, pretrained, monkeypatch):
-    monkeypatch.setattr("geounlearn.trainer_ext.goals.schedule._AS_HARD", 3)  # This one was never pretrained.
+    monkeypatch.setattr("geounlearn.trainer_ext.goals.setting._AS_HARD", 3)  # This one was never pretrained.
     trainer = unlearned(taught, pretrained=pretrained)
     teachers, _ = teacher_log_odds(
         taught, pretrained, FORGET, RETAIN, trainer.geometry.trained, torch.float32

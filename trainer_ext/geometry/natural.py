@@ -146,9 +146,9 @@ class Natural(OnLinearLayers):
     def separate_weights(self, measure: bool = False) -> Iterator[tuple[Shard, Tensor]]:
         return self._weights(1.0)
 
-    def rewind(self) -> None:
-        """Until the step ends, the model computes with weights near its first ones."""
-        self.backend.assign(self._weights(KEPT_FOR_GRADIENT))
+    def rewind(self, share: float = KEPT_FOR_GRADIENT) -> None:
+        """Until the step ends, the model computes with only this share of the change."""
+        self.backend.assign(self._weights(share))
 
     def rescale(self, factor: float) -> None:
         """Multiply all that the run has changed."""

@@ -50,9 +50,12 @@ def token_loss(odds: Sequence[Tensor]) -> float:
     return float(F.softplus(-torch.cat(list(odds)).double()).mean())
 
 
-def ranked_goals(model: PreTrainedModel, rows: Sequence[Example], retain: Sequence[Example]) -> list[Goal]:
+def trigrams_of(model: PreTrainedModel, retain: Sequence[Example]) -> Trigrams:
+    return Trigrams(within_tokens(retain, _COUNTED_TOKENS), model.get_input_embeddings().weight.shape[0])
+
+
+def ranked_goals(model: PreTrainedModel, rows: Sequence[Example], trigrams: Trigrams) -> list[Goal]:
     """Before the level is set."""
-    trigrams = Trigrams(within_tokens(retain, _COUNTED_TOKENS), model.get_input_embeddings().weight.shape[0])
     ranks = [(_GUESSED / trigrams.probabilities(row)) ** _ZIPF for row in rows]
 
     def both(logits: Tensor, targets: Tensor, pack: Pack) -> Tensor:
@@ -92,4 +95,5 @@ def at_level(goals: Sequence[Goal], teacher: Sequence[Tensor] | None = None) -> 
             factor = brentq(lambda tried: token_loss([wanted(tried)]) - level, 0, _MOST_FACTOR)
         else:
             factor = 0 if low >= 0 else _MOST_FACTOR
-    return list(map(Goal, first.split(sizes), wanted(factor).split(sizes)))
+    parts = zip(first.split(sizes), wanted(factor).split(sizes), strict=True)
+    return [Goal(*map(torch.clone, part)) for part in parts]  # A view would be sent whole to other processes.

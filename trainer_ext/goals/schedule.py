@@ -3,8 +3,8 @@
 import logging
 import math
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 from scipy.optimize import brentq
@@ -13,25 +13,22 @@ from transformers import TrainerCallback, TrainingArguments
 from transformers.trainer_utils import SchedulerType
 from transformers.training_args import OptimizerNames
 
-from geounlearn.compat import tokenizer_of
 from geounlearn.errors import InputError
 from geounlearn.forward.packing import Pack
 from geounlearn.prompts import Example, within_tokens
 from geounlearn.scoring import log_odds, measured
 from geounlearn.trainer_ext.batches import examples_of, original
-from geounlearn.trainer_ext.goals.estimate import Goal, at_level, ranked_goals, token_loss
-from geounlearn.trainer_ext.goals.teacher import shuffled_log_odds, teacher_log_odds
+from geounlearn.trainer_ext.goals.estimate import Goal, token_loss
+from geounlearn.trainer_ext.goals.setting import GoalSetter
 from geounlearn.trainer_ext.reference import Reference
 from geounlearn.trainer_ext.rows import ForgetRetainTrainer
-from geounlearn.training import rng
 
+T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
 ROWS_PER_STEP = 128
 _AIM, _AIM_PER_EPOCH = 1.6, 0.1
 """The first weights' gradients lose their grip as a row fades, so steps aim at this multiple of the way to a goal."""
-_AS_HARD = 1.25
-"""Answers that are random strings are about as hard as their shuffled tokens. This leaves them a margin."""
 CHECKED_TOKENS, _TOLERANCE, _MOST_TRIES = 8000, 0.01, 8
 
 
@@ -57,7 +54,6 @@ class GoalSchedule(TrainerCallback):
             )
         _plain_steps(trainer.args)
         self._set_step_size()
-        self.logs: dict[str, float] = {}
         self.loss: float | None = None
         self.answered = 0
         """Both at the last check."""
@@ -74,65 +70,51 @@ class GoalSchedule(TrainerCallback):
         trainer.args.dataloader_drop_last = False
         trainer._train_batch_size = trainer.args.train_batch_size
 
-    def _teacher(
-        self, forget: Sequence[Example], retain: Sequence[Example]
-    ) -> tuple[list[Tensor] | None, float]:
-        """Its log-odds, unless they are too low to be those of any retrained model, and its sharpness."""
-        model, geometry = self.trainer.model, self.geometry
-        pretrained = geometry.settings.pretrained
-        odds, sharpness = teacher_log_odds(
-            model, pretrained, forget, retain, geometry.trained, geometry.compute_dtype
-        )
-        if (level := token_loss(odds)) <= _AS_HARD * (most := token_loss(shuffled_log_odds(model, forget))):
-            return odds, sharpness
-        logger.warning(
-            "The goals are set without pretrained=%s: its loss on the forget rows is %.1f, "
-            "and the model's is %.1f even with their tokens shuffled.",
-            *(pretrained, level, most),
-        )
-        return None, sharpness
-
     def prepare(self) -> None:
         """While every process has the whole model."""
-        trainer, geometry, teacher = self.trainer, self.geometry, None
-        model, processes = trainer.model, trainer.processes
-        every, retain = list(dict.fromkeys(trainer.examples("forget"))), trainer.examples("retain")
-        self.checked = within_tokens(every, CHECKED_TOKENS)
-        forget = list(dict.fromkeys([*trainer.trained_examples(), *self.checked]))
-        if processes.is_first:
-            logger.info("Setting goals for %d forget rows", len(forget))
-        if geometry.settings.pretrained:
-            with rng.preserved(trainer.args.device):
-                teacher, self.logs["sharpness"] = processes.first(lambda: self._teacher(forget, retain))
-        ranked = processes.join(ranked_goals(model, processes.share(forget), retain))
-        if (tokenizer := tokenizer_of(trainer)) is not None:
-            for row, goal in zip(forget, ranked, strict=True):  # Ending an answer takes no knowledge.
-                goal.wanted[len(row.without_ending(tokenizer).labelled) :] = torch.inf
-        goals = at_level(ranked, teacher)
-        if (kept := sum(not goal.rises.any() for goal in goals)) and processes.is_first:
-            logger.warning(
-                "%d forget rows stay as they are: they can be guessed, or the model does not know them.", kept
-            )
-        self.goals = dict(zip(forget, goals, strict=True))
+        trainer, self.setter = self.trainer, GoalSetter(self.trainer, self.geometry)
+        self.checked = within_tokens(list(dict.fromkeys(trainer.examples("forget"))), CHECKED_TOKENS)
+        self.is_sampled = trainer.steps.drawn() is not None
+        """Whether the run cannot read all rows. The checked ones then stand for the rest."""
+        self._sets_late = self.is_sampled and not self.geometry.settings.pretrained
+        rows = list(dict.fromkeys([*([] if self._sets_late else trainer.trained_examples()), *self.checked]))
+        self.goals = dict(zip(rows, self.setter.together(rows), strict=True))
         self.first_loss = token_loss([self.goals[row].first for row in self.checked])
         self.level = token_loss([self.goals[row].wanted for row in self.checked])
-        self.logs["level"] = self.level
+
+    def _share(
+        self, rows: Sequence[Example], work: Callable[[Sequence[Example]], list[T]]
+    ) -> dict[Example, T]:
+        """Of this process's micro-batches."""
+        found: dict[Example, T] = {}
+        for some, _ in self.trainer.local_micro_batches(list(self.trainer.micro_batches(rows))):
+            found |= zip(some, work(some), strict=True)
+        return found
 
     def _own(self, rows: Sequence[Example]) -> dict[Example, Tensor]:
-        """Of this process's micro-batches, under the present weights: [labelled, (log-odds, is it the likeliest)]."""
+        """Under the present weights: [labelled, (log-odds, is it the likeliest)]."""
 
         def both(logits: Tensor, targets: Tensor, _pack: Pack) -> Tensor:
             return torch.stack([log_odds(logits, targets), logits.argmax(-1) == targets], dim=1)
 
-        trainer = self.trainer
-        found: dict[Example, Tensor] = {}
-        for some, _ in trainer.local_micro_batches(list(trainer.micro_batches(rows))):
-            found |= zip(some, measured(trainer.model, some, both, device=None), strict=True)
-        return found
+        return self._share(rows, lambda some: measured(self.trainer.model, some, both, device=None))
 
     def _all(self, rows: Sequence[Example]) -> list[Tensor]:
         found = ChainMap(*self.trainer.processes.gather(_on_cpu(self._own(rows))))
         return [found[row] for row in rows]
+
+    def _set_missing(self, rows: Sequence[Example]) -> None:
+        if not (missing := [row for row in rows if row not in self.goals]):
+            return
+        if not self._sets_late:
+            raise InputError(
+                "A forget row appeared that the data set did not give before training, so it has no goal; "
+                "use forget rows that are the same in every epoch."
+            )
+        self.geometry.rewind(0.0)
+        for found in self.trainer.processes.gather(self._share(missing, self.setter.without_teacher)):
+            self.goals |= found
+        self.geometry.rewind(1.0)
 
     def _aim(self, goal: Goal, present: Tensor) -> Tensor:
         """Once the level is reached, only rows that are still answered move."""
@@ -147,11 +129,7 @@ class GoalSchedule(TrainerCallback):
         if holds and not self.is_at_level:  # Polyak's length for their small errors alone would be huge.
             parts["retain"] = {key: value[: -(-len(value) // 2)] for key, value in inputs["retain"].items()}
         rows = {role: examples_of(part) for role, part in parts.items()}
-        if not self.goals.keys() >= set(rows["forget"]):
-            raise InputError(
-                "A forget row appeared that the data set did not give before training, so it has no goal; "
-                "use forget rows that are the same in every epoch."
-            )
+        self._set_missing(rows["forget"])
         own = {role: self._own(some) for role, some in rows.items()}
         self.reference.aims = {
             row: self._aim(self.goals[row], now) for row, now in _on_cpu(own["forget"]).items()
@@ -186,18 +164,20 @@ class GoalSchedule(TrainerCallback):
         return self._measure() if scale not in losses else losses[scale]
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if not (self.trainer.steps.ends_epoch(state.global_step) or state.global_step >= state.max_steps):
+        step = state.global_step
+        if not (self.is_sampled or self.trainer.steps.ends_epoch(step) or step >= state.max_steps):
             return
-        self.loss, logs = self._measure(), {}
+        self.loss, logs = self._measure(), dict[str, float]()
         if not self.is_at_level and self.loss >= (1 - _TOLERANCE) * self.level:
             self.loss, self.is_at_level = self._come_back(self.loss), True
         if self.is_at_level:  # The mean can hide a row that has hardly moved.
-            each = zip(self.goals.values(), self._all(list(self.goals)), strict=True)
+            rows = self.checked if self.is_sampled else list(self.goals)
             self.answered = logs["rows_still_answered"] = sum(
-                goal.is_answered(now[:, 1]) for goal, now in each
+                self.goals[row].is_answered(now[:, 1]) for row, now in zip(rows, self._all(rows), strict=True)
             )
             control.should_training_stop |= not self.answered
-        self.trainer.log_aside({"forget_token_loss": self.loss} | self.logs | logs, control)
+        logs = {"forget_token_loss": self.loss, **self.setter.logs, "level": self.level, **logs}
+        self.trainer.log_aside(logs, control)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self.loss is None or not state.is_world_process_zero:

@@ -22,6 +22,7 @@ from geounlearn.models import find_blocks
 from geounlearn.prompts import Example
 from geounlearn.scoring import score_answers
 from geounlearn.trainer_ext.batches import ForgetRetainRows, collate
+from geounlearn.trainer_ext.goals import schedule
 from geounlearn.trainer_ext.method import take_geometry
 from geounlearn.trainer_ext.settings import Stopping
 from geounlearn.trainer_ext.trainer import GeometricUnlearning
@@ -184,8 +185,9 @@ def run(case, out, device="cpu", parallel=None):
     """Into `out`, and if the case asks for it again from the middle of an epoch into `out/resumed`."""
     # Packs so short that the processes need different numbers of them.
     short = patch.multiple(packing, CPU_PACK_TOKENS=8, GPU_PACK_TOKENS=8)
+    few = patch.object(schedule, "CHECKED_TOKENS", 60)  # So that `natural` sets other rows' goals as it goes.
     for folder, checkpoint in [(out, None), (out / "resumed", out / "checkpoint-3")][: 1 + case.resumed]:
-        with patch.dict("os.environ"), short:  # transformers 4 leaves bf16 set there for later runs.
+        with patch.dict("os.environ"), short, few:  # transformers 4 leaves bf16 set there for later runs.
             trainer = trainer_of(case, folder, device, parallel)
             trainer.remove_callback(PrinterCallback)
             trainer.add_callback(witness := Witness(trainer))
