@@ -185,8 +185,9 @@ def main() -> None:
     if options.time:
         return Bed(options).time()
     if options.audit is not None:
+        bed = Bed(options)
         for name in options.names:
-            Bed(options).audit(name, _keys(options.audit))
+            bed.audit(name, _keys(options.audit))
         return
     if unknown := {name.split(":")[0] for name in options.names} - {*OURS, *PEERS}:
         parser.error(f"there is no method {min(unknown)}")

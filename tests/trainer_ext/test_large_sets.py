@@ -89,6 +89,8 @@ def test_a_run_on_a_sample_ends_once_the_rows_that_it_did_not_read_are_forgotten
     assert nll(trainer.model, retain[::7]) < 0.1
 
 
-def test_rows_that_are_learnt_by_heart_and_not_read_are_not_taken_for_forgotten(by_heart, caplog):
-    trained(by_heart, ForgetRetainRows(FORGET[:24], RETAIN), 2)
+@pytest.mark.parametrize("steps", [2, 5])
+def test_rows_that_are_learnt_by_heart_and_not_read_are_not_taken_for_forgotten(steps, by_heart, caplog):
+    trainer = trained(by_heart, ForgetRetainRows(FORGET[:24], RETAIN), steps)
+    assert not {*trainer.geometry.schedule.checked} & {*trainer.trained_examples()}
     assert "ended before its goal" in caplog.text

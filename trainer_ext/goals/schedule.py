@@ -73,11 +73,12 @@ class GoalSchedule(TrainerCallback):
     def prepare(self) -> None:
         """While every process has the whole model."""
         trainer, self.setter = self.trainer, GoalSetter(self.trainer, self.geometry)
-        self.checked = within_tokens(list(dict.fromkeys(trainer.examples("forget"))), CHECKED_TOKENS)
+        every, drawn = dict.fromkeys(trainer.examples("forget")), dict.fromkeys(trainer.trained_examples())
         self.is_sampled = trainer.steps.drawn() is not None
-        """Whether the run cannot read all rows. The checked ones then stand for the rest."""
+        """Whether the run cannot read all rows. It then goes by some that it does not read."""
+        self.checked = within_tokens([row for row in every if row not in drawn] or [*every], CHECKED_TOKENS)
         self._sets_late = self.is_sampled and not self.geometry.settings.pretrained
-        rows = list(dict.fromkeys([*([] if self._sets_late else trainer.trained_examples()), *self.checked]))
+        rows = self.checked if self._sets_late else [*drawn | dict.fromkeys(self.checked)]
         self.goals = dict(zip(rows, self.setter.together(rows), strict=True))
         self.first_loss = token_loss([self.goals[row].first for row in self.checked])
         self.level = token_loss([self.goals[row].wanted for row in self.checked])
