@@ -49,13 +49,13 @@ class Task:
     peer_rows: int
     """The forget rows that NPO reads, over all its epochs."""
     peer_batch: int
-    epochs: int | None = None
-    """Of the default, where a limit on its steps decides them."""
+    is_sampled: bool = False
+    """Whether the harness's limit on steps leaves most rows unread. Such a task has no pretrained model."""
 
 
 @cache
 def tasks(data: str) -> dict[str, Task]:
-    """MUSE News has about 0.8M and 1.6M tokens. On WMDP both make the harness's 80 steps, ours on more rows."""
+    """MUSE News has about 0.8M and 1.6M tokens. On WMDP the harness makes 80 steps of 16 rows."""
     template = Template.named(
         load_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct"), None, "You are a helpful assistant."
     )
@@ -68,7 +68,7 @@ def tasks(data: str) -> dict[str, Task]:
     return {
         "TOFU": Task(answers, 400, 3600, 4000, 8),
         "MUSE": Task(texts(2048), 400, 800, 4000, 2),
-        "WMDP": Task(texts(512), 80 * schedule.ROWS_PER_STEP, 1280, 1280, 1, epochs=1),
+        "WMDP": Task(texts(512), 13_000, 13_000, 1280, 1, is_sampled=True),
     }
 
 
@@ -91,7 +91,7 @@ def npo(model: PreTrainedModel, task: Task) -> Passes:
         yield 2 * times, lambda loss=loss: loss().backward()
 
 
-def default(model: PreTrainedModel, task: Task, epochs: int) -> Passes:
+def default(model: PreTrainedModel, task: Task, epochs: int, sampled_steps: int) -> Passes:
     trained = resolve(model, natural.Natural.default_scope, "scope")
     model.requires_grad_(False).zero_grad()
     for parameter in trained.values():
@@ -100,16 +100,21 @@ def default(model: PreTrainedModel, task: Task, epochs: int) -> Passes:
     weight = next(iter(trained.values())).detach()
     layers = {name: model.get_submodule(name.removesuffix(".weight")) for name in trained}
     inputs = [Input([n], layer, weight.shape[1], torch.float32, weight.device) for n, layer in layers.items()]
-    stepped, forget = epochs * 1.5 * task.forget / len(rows), task.forget / len(rows)
-    checks = (epochs + 2) * min(schedule.CHECKED_TOKENS / GPU_PACK_TOKENS, forget)
-    # The goals, the teacher's log-odds and the last check each read all forget rows. The evidence reads twice.
-    scored = evidence.SCORED_TOKENS
+    forget = task.forget / len(rows)
+    checked = min(schedule.CHECKED_TOKENS / GPU_PACK_TOKENS, forget)
+    if task.is_sampled:  # Goals are set for the rows that are read or checked, and every step is checked.
+        steps, read = sampled_steps, sampled_steps * schedule.ROWS_PER_STEP / len(rows)
+        others, fine_tuning = read + (steps + 4) * checked, 0.0
+    else:  # The goals, the teacher's log-odds and the last check each read all forget rows.
+        steps, read = epochs * math.ceil(task.forget / schedule.ROWS_PER_STEP), epochs * forget
+        others = 3 * forget + (epochs + 2) * checked
+        fine_tuning = teacher.STEPS * teacher.STEP_TOKENS / GPU_PACK_TOKENS
+    stepped, scored = 1.5 * read, evidence.SCORED_TOKENS
     sides = (
         min(scored["forget"] / GPU_PACK_TOKENS, forget)
         + (scored["kept"] + scored["general"]) / GPU_PACK_TOKENS
     )
-    yield stepped + checks + 3 * forget + 2 * sides, partial(measured, model, rows, log_odds, None)
-    fine_tuning = teacher.STEPS * teacher.STEP_TOKENS / GPU_PACK_TOKENS
+    yield stepped + others + 2 * sides, partial(measured, model, rows, log_odds, None)
     yield stepped + fine_tuning, lambda: torch.cat(per_token(model, rows, log_odds)).sum().backward()
     factors = min(enough_tokens(max(weight.shape)) / GPU_PACK_TOKENS, task.retain / len(rows))
     yield factors, lambda: list(stream_factors(model, inputs, rows, 8))
@@ -117,7 +122,6 @@ def default(model: PreTrainedModel, task: Task, epochs: int) -> Passes:
         matrix = torch.eye(side, dtype=torch.float64, device=model.device)
         yield len(inputs), lambda x=matrix: torch.cholesky_inverse(torch.linalg.cholesky_ex(x)[0])
     left, right = (weight.new_ones(side, side) for side in weight.shape)
-    steps = epochs * math.ceil(task.forget / schedule.ROWS_PER_STEP)
     yield steps * len(inputs), lambda: F.linear(left, F.linear(right, weight))
 
 
@@ -137,6 +141,7 @@ def main() -> None:
         "--shapes", nargs="+", default=list(SHAPES), help="or models, of which the config is read"
     )
     parser.add_argument("--epochs", type=int, default=4, help="of the default, as on the reporting bed")
+    parser.add_argument("--sampled-steps", type=int, default=1, help="of the default on WMDP, up to 80")
     parser.add_argument("--tasks", nargs="+", default=["TOFU", "MUSE", "WMDP"])
     parser.add_argument("--timed", action="store_true")
     options, device = parser.parse_args(), default_device()
@@ -146,7 +151,8 @@ def main() -> None:
     print("The default / NPO = ratio, of: PFLOP, TB, seconds by that count" + ", seconds" * options.timed)
     for shape, name in product(options.shapes, options.tasks):
         config, task = SHAPES.get(shape) or AutoConfig.from_pretrained(shape), tasks(options.data)[name]
-        sides = partial(default, task=task, epochs=task.epochs or options.epochs), partial(npo, task=task)
+        ours = partial(default, task=task, epochs=options.epochs, sampled_steps=options.sampled_steps)
+        sides = ours, partial(npo, task=task)
         found = [total(side(model_on(config, "meta", dtype)), count) / (1e15, 1e12, 1) for side in sides]
         pairs = list(zip(*found, strict=True))
         if options.timed:
