@@ -89,10 +89,12 @@ class HistoryGeometry(Geometry):
 
     def add_retain_gradient(self, gradients: Iterable[Tensor | None], scale: float) -> None:
         for store, gradient in zip(self._stores, gradients, strict=True):
-            if self._fresh:
-                store[self.current].zero_()
-            if gradient is not None:
+            if gradient is not None and self._fresh:
+                torch.mul(gradient.reshape(-1), scale, out=store[self.current])
+            elif gradient is not None:
                 store[self.current].add_(gradient.reshape(-1), alpha=scale)
+            elif self._fresh:
+                store[self.current].zero_()
         self._fresh = False
 
     def inverse_metric(self, shard: Shard, history: Tensor, part: slice) -> Tensor:
