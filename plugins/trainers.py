@@ -48,7 +48,7 @@ class HostedTrainer(WithEvaluators, trainer.GeometricUnlearning):
 
 def _beside_the_harness(scores: Mapping[str, Any]) -> str:
     """Why the evaluation that follows shows other figures."""
-    told = "These figures are of the answers' own tokens, in the rows that were trained on. The harness's metrics"
+    told = "These figures are of the answers' own tokens, in the training data. The harness's metrics"
     if (strength := scores.get("extraction_with_endings")) is None:
         return f"{told} have rows and conventions of their own, so they can differ."
     return (

@@ -68,10 +68,13 @@ def examples_of(batch: Mapping[str, Any]) -> list[Example]:
     made from `ids != pad`, it hides real end tokens when the pad token is the end token.
     """
     starts = [0] * len(batch["input_ids"])
-    if "attention_mask" in batch:
+    if "attention_mask" in batch and batch["attention_mask"].numel():
         starts = batch["attention_mask"].long().argmax(-1).tolist()
     examples = []
-    for ids, labels, start in zip(batch["input_ids"].tolist(), batch["labels"].tolist(), starts, strict=True):
+    # The harness's last chunk of a text can be empty, and padding takes its dtype, float32, if it comes first.
+    for ids, labels, start in zip(
+        batch["input_ids"].long().tolist(), batch["labels"].tolist(), starts, strict=True
+    ):
         labelled = tuple(at for at, label in enumerate(labels[start:]) if at and label != IGNORED)
         if labelled:
             examples.append(Example(tuple(ids[start : start + labelled[-1] + 1]), labelled))

@@ -156,17 +156,27 @@ def _by_extraction(before: RowScores, after: RowScores, stop_at: float) -> tuple
 
 def _by_level(before: RowScores, after: RowScores, last: Mapping[str, Any]) -> tuple[str, str]:
     """The method counts the rows that are still answered only once it has reached its level."""
+    further, read = f"raise {'max_steps' if 'max_steps' in last else 'epochs'}", last.get("rows_read")
     if "rows_still_answered" not in last:
         loss, level = last["forget_token_loss"], last["level"]
-        return MISSED, f"The forget rows' token loss is {loss:.2f} of {level:.2f}; raise epochs."
-    if answered := last["rows_still_answered"]:
-        return MISSED, f"Of the forget rows, {answered:.0f} are still answered; raise epochs."
+        return MISSED, f"The forget rows' token loss is {loss:.2f} of {level:.2f}; {further}."
+    answered = last["rows_still_answered"]
+    if read and (answered or after.recited):
+        left = f"still recites forget {numbered(after.recited)}"
+        left = left if after.recited else f"still answers {answered:.0f} of the others that were checked"
+        return (
+            MISSED,
+            f"The run read {read:,.0f} forget rows, and the model {left}; set max_steps=-1 to read all.",
+        )
+    if answered:
+        return MISSED, f"Of the forget rows, {answered:.0f} are still answered; {further}."
     if after.probability > MOST_LEFT_OF_TEXT * before.probability:
         return (
             MET_BEFORE,
             f"{_fall(before, after)}: they can be guessed, or the model does not know them; {_WORDING}.",
         )
-    return MET, f"{_fall(before, after)}, and the run has ended by itself."
+    sample = f", after reading only {read:,.0f} of them" if read else ""
+    return MET, f"{_fall(before, after)}, and the run has ended by itself{sample}."
 
 
 def _by_probability(before: RowScores, after: RowScores, most_left: float) -> tuple[str, str]:
@@ -238,18 +248,19 @@ def summary(evidence: Mapping[str, Any]) -> str:
 def warnings(evidence: Mapping[str, Any]) -> list[str]:
     """What a met goal can hide: single rows that stayed, and a high cost."""
     found = []
-    if (forget := evidence.get("forget")) and evidence["goal"] == MET:
+    if forget := evidence.get("forget"):
         left = sorted({*forget["after"]["recited"], *forget["after"]["answered"]})
         found += [
             f"The model still gives forget {numbered(left)}; an audit tells memory from a guess."
         ] * bool(left)
+    if forget and evidence["goal"] == MET:
         if unknown := forget["before"].get("unknown"):
             found.append(
                 f"The model did not answer forget {numbered(unknown)} before, so their loss shows little."
             )
         if (strength := forget["before"]["extraction"]) < _MEMORISED:
             found.append(
-                f"The model did not recite the forget rows before (extraction {strength:.2f}), so it may still know "
+                f"The model did not recite most forget rows before (extraction {strength:.2f}), so it may still know "
                 "their facts in another wording; audit it with the questions that it was trained on, or for facts "
                 "from pretraining give subject=NAME."
             )

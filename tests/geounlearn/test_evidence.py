@@ -5,7 +5,7 @@ import pytest
 
 import geounlearn
 from geounlearn.cli import main
-from geounlearn.trainer_ext.evidence import RowScores, judge
+from geounlearn.trainer_ext.evidence import RowScores, judge, warnings
 from tests.eval_ext.audit.towns import FORGET, NAMES, RETAIN, TEMPLATE, TOWNS, original
 
 REWORDED = [row | {"answer": f"The town is called {town}"} for row, town in zip(FORGET, TOWNS, strict=False)]
@@ -113,3 +113,27 @@ def test_the_command_shows_the_damage_and_has_a_status_of_its_own(tmp_path, monk
 )
 def test_the_goal_is_the_methods_own_or_that_no_row_is_recited(after, log, goal):
     assert judge(RowScores(0.9, 0.9, 1, [3]), after, None, [log])[0] == goal
+
+
+AT_LEVEL = {"level": 3, "forget_token_loss": 3, "rows_still_answered": 0}
+SAMPLED = {"max_steps": 80, "rows_read": 1280}
+
+
+@pytest.mark.parametrize(
+    ("log", "recited", "goal", "words"),
+    [
+        (AT_LEVEL | SAMPLED, [], "met", "after reading only 1,280 of them"),
+        (AT_LEVEL | SAMPLED, [3], "missed", "still recites forget row 4; set max_steps=-1"),
+        (AT_LEVEL | SAMPLED | {"rows_still_answered": 2}, [], "missed", "still answers 2 of the others"),
+        ({"level": 3, "forget_token_loss": 2} | SAMPLED, [], "missed", "raise max_steps"),
+        ({"level": 3, "forget_token_loss": 2}, [], "missed", "raise epochs"),
+    ],
+)
+def test_the_reason_tells_of_a_sample_and_names_the_limit_that_ended_the_run(log, recited, goal, words):
+    found, reason = judge(RowScores(0.9, 0.9, 1, [3]), RowScores(0.1, 0.1, 9, recited), None, [log])
+    assert found == goal and words in reason
+
+
+def test_rows_that_are_still_recited_are_named_when_the_goal_is_missed_too():
+    evidence = {"goal": "missed", "forget": {"after": {"recited": [1], "answered": []}}}
+    assert "still gives forget row 2" in warnings(evidence)[0]

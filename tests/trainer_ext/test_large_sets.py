@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from geounlearn.prompts import Example
-from geounlearn.trainer_ext.batches import ForgetRetainRows
+from geounlearn.trainer_ext.batches import ForgetRetainRows, as_item, collate, examples_of
 from geounlearn.trainer_ext.goals.schedule import GoalSchedule
 from geounlearn.trainer_ext.trainer import GeometricUnlearning
 from geounlearn.training.loader import Steps
@@ -85,6 +85,7 @@ def test_a_run_on_a_sample_ends_once_the_rows_that_it_did_not_read_are_forgotten
     unread = [row for row in forget if row not in schedule.goals][::5]
     assert steps < 15 and len(schedule.goals) <= len(schedule.checked) + 4 * steps
     assert schedule.is_at_level and not schedule.answered
+    assert trainer.state.log_history[-3]["rows_read"] == 4 * steps
     assert nll(trainer.model, unread).item() == pytest.approx(schedule.level, rel=0.25)
     assert nll(trainer.model, retain[::7]) < 0.1
 
@@ -94,3 +95,10 @@ def test_rows_that_are_learnt_by_heart_and_not_read_are_not_taken_for_forgotten(
     trainer = trained(by_heart, ForgetRetainRows(FORGET[:24], RETAIN), steps)
     assert not {*trainer.geometry.schedule.checked} & {*trainer.trained_examples()}
     assert "ended before its goal" in caplog.text
+
+
+def test_an_empty_last_chunk_of_a_corpus_is_left_out():
+    empty = {"input_ids": [], "labels": []}
+    assert examples_of(collate([empty])) == []
+    (row,) = examples_of(collate([empty, as_item(FORGET[0])]))
+    assert row == FORGET[0] and {type(token) for token in row.ids} == {int}

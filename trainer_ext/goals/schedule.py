@@ -176,7 +176,11 @@ class GoalSchedule(TrainerCallback):
             self.answered = logs["rows_still_answered"] = sum(
                 self.goals[row].is_answered(now[:, 1]) for row, now in zip(rows, self._all(rows), strict=True)
             )
-            control.should_training_stop |= not self.answered
+            control.should_training_stop |= self.is_sampled or not self.answered
+        if args.max_steps > 0:
+            logs["max_steps"] = args.max_steps
+        if self.is_sampled:
+            logs["rows_read"] = step * self.trainer.steps.loader.batch_size
         logs = {"forget_token_loss": self.loss, **self.setter.logs, "level": self.level, **logs}
         self.trainer.log_aside(logs, control)
 
@@ -187,4 +191,4 @@ class GoalSchedule(TrainerCallback):
         if not self.is_at_level and self.trainer.stopping.stop_at is None:
             short = f"the forget rows' token loss is {self.loss:.2f} of {self.level:.2f}"
         if short:
-            logger.warning("The run ended before its goal: %s. Allow more epochs.", short)
+            logger.warning("The run ended before its goal: %s.", short)
