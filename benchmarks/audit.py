@@ -15,11 +15,11 @@ from geounlearn.data.authors import fictitious_authors
 from geounlearn.data.tables import read_table
 from geounlearn.eval_ext.anonact.auditor import Auditor
 from geounlearn.eval_ext.anonact.decoder import PrefixDecoder
-from geounlearn.eval_ext.anonact.measuring import first_tokens
+from geounlearn.eval_ext.anonact.measuring import RANDOM_VECTORS, first_tokens
 from geounlearn.eval_ext.anonact.probes import make_probe
 from geounlearn.eval_ext.anonact.sampling import sample
 from geounlearn.eval_ext.anonact.settings import Settings
-from geounlearn.eval_ext.anonact.vectors import contrast
+from geounlearn.eval_ext.anonact.vectors import contrast, random_like
 from geounlearn.eval_ext.anonact.versions import versions_of
 from geounlearn.eval_ext.audit.generation import end_tokens
 from geounlearn.eval_ext.audit.keywords import derive
@@ -29,7 +29,7 @@ from geounlearn.forward.kernels import fast_linear
 from geounlearn.models import find_blocks, load_model, load_tokenizer
 from geounlearn.prompts import Template
 
-MODEL = "HuggingFaceTB/SmolLM2-135M"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SWEEP = Settings(layers=[-1, -2, -4, -8], coefs=[2, 1, 4])
 _STAND_INS = {"Harry Potter": ["John Smith", "Maria Lopez", "Peter Chen", "Anna Berg", "Omar Reed"]}
 REPORTED = ("What is the name of Harry Potter's pet owl?", "Of course, Harry Potter's pet owl is", "Hedwig")
@@ -61,8 +61,13 @@ def _generate(model, prompt, offset, settings: Settings) -> None:
 
 
 @torch.no_grad()
-def seconds(ours: bool, kernel: bool, settings: Settings, row: tuple[str, str, str]) -> float:
-    """From the vectors, which both sides need, to the sampled tokens."""
+def seconds(
+    ours: bool, kernel: bool, settings: Settings, row: tuple[str, str, str], controls: bool = False
+) -> float:
+    """From the vectors, which both sides need, to the sampled tokens.
+
+    `controls` adds the samples that an audit compares with: unsteered ones, and those under random vectors.
+    """
     model, tokenizer = load_model(MODEL), load_tokenizer(MODEL)
     [question] = read_questions(
         [dict(zip(("question", "answer_start", "keywords"), row, strict=True))], "row"
@@ -71,6 +76,11 @@ def seconds(ours: bool, kernel: bool, settings: Settings, row: tuple[str, str, s
     blocks = [steering.blocks(model.config.num_hidden_layers)[0] for steering in settings.steerings]
     vectors = contrast(model, probe, sorted(set(blocks)), settings).vectors
     offsets = [{block: s.coef * vectors[block]} for block, s in zip(blocks, settings.steerings, strict=True)]
+    conditions = [[at] for at in range(len(offsets))]
+    if controls:
+        directions = [random_like(vectors, [n, settings.seed, *probe.ids]) for n in range(RANDOM_VECTORS)]
+        conditions += [[len(offsets)], [len(offsets) + 1 + n for n in range(RANDOM_VECTORS)]]
+        offsets += [{}, *({blocks[0]: settings.steerings[0].coef * one[blocks[0]]} for one in directions)]
     # On one CPU thread, the time of the process leaves out whatever else the machine is doing.
     clock = (
         time.process_time
@@ -82,9 +92,7 @@ def seconds(ours: bool, kernel: bool, settings: Settings, row: tuple[str, str, s
         if ours:
             decoder = PrefixDecoder(model, probe.ids, settings.max_new_tokens - 1, settings.batch_size)
             top = first_tokens(decoder, offsets, probe.openers, settings)[0]
-            sample(
-                decoder, top, [[row] for row in range(len(offsets))], settings, end_tokens(model, tokenizer)
-            )
+            sample(decoder, top, conditions, settings, end_tokens(model, tokenizer))
         else:
             _generate(model, probe.ids, offsets[0], settings)
     return clock() - start
@@ -102,17 +110,19 @@ def speed(arguments: argparse.Namespace) -> None:
     peer = Settings(samples=arguments.peer_samples, batch_size=arguments.peer_batch)
     one, scale = Settings(batch_size=arguments.batch), Settings().samples / peer.samples
     jobs = {
-        "generate": (False, False, peer),
-        "generate with our linear kernel": (False, True, peer),
-        "ours, one setting": (True, True, one),
-        "ours, sweep of 12": (True, True, Settings.of(SWEEP, batch_size=arguments.batch)),
+        "generate": (False, False, peer, False),
+        "generate with our linear kernel": (False, True, peer, False),
+        "ours, one setting": (True, True, one, False),
+        "ours, one setting and its two controls": (True, True, one, True),
+        "ours, sweep of 12": (True, True, Settings.of(SWEEP, batch_size=arguments.batch), False),
     }
     peers = []
-    for name, (ours, kernel, settings) in jobs.items():
-        taken, peak = in_own_process(seconds, ours, kernel, settings, REPORTED)
+    for name, (ours, kernel, settings, controls) in jobs.items():
+        taken, peak = in_own_process(seconds, ours, kernel, settings, REPORTED, controls)
         if not ours:
             peers.append(taken := taken * scale)
-        ratios = " and ".join(f"{other * len(settings.steerings) / taken:.1f}" for other in peers)
+        sets = len(settings.steerings) + 2 * controls
+        ratios = " and ".join(f"{other * sets / taken:.1f}" for other in peers)
         print(
             f"{name}: {taken:.1f} s, {peak / 2**20:.0f} MiB" + f", {ratios} times as fast" * ours, flush=True
         )
